@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import sys
+from contextlib import nullcontext
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
@@ -25,6 +26,15 @@ prefer_installed_package()
 sys.path.append(str(ROOT))
 
 
-@pytest.fixture(params=["cpu", *["cuda"] * torch.cuda.is_available()])
+@pytest.fixture
+def gpu():
+    """cuda:0, which is simulated where there is no GPU."""
+    from tests.simulator import simulated_cuda
+
+    with nullcontext() if torch.cuda.is_available() else simulated_cuda():
+        yield torch.device("cuda", 0)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
 def device(request):
-    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+    return request.getfixturevalue("gpu") if request.param == "cuda" else torch.device("cpu")
