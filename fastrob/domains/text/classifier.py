@@ -90,9 +90,10 @@ class TextClassifier(Classifier):
         }
         tokens["attention_mask"] = padded(([1] * len(one.word_of) for one in readings), 0)
         words = padded((one.word_of for one in readings), -1)[..., None]
+        x = self.model.embed(tokens["input_ids"])
         return Batch(
-            self.model.embed(tokens["input_ids"]),
-            kwargs=tokens,
+            x,
+            kwargs={name: values.to(x.device) for name, values in tokens.items()},
             groups=words.clamp(min=0),
             frozen=words < 0,
             feature_names=[one.words for one in readings],
