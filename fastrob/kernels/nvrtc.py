@@ -14,8 +14,8 @@ from fastrob.kernels.records import Method
 _HERE = Path(__file__).resolve().parent
 # An installed package carries its headers; an editable one lies beside them.
 HEADERS = _HERE / "csrc" if (_HERE / "csrc").is_dir() else _HERE.parent.parent / "csrc"
-# NVRTC would take a generic lambda for host code, unless told that there is none.
-OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space", f"-I{HEADERS}")
+# The generic lambdas need --device-as-default-execution-space. CuPy adds it, and NVRTC 12 refuses it twice.
+OPTIONS = ("--std=c++17", "--fmad=false", f"-I{HEADERS}")
 
 
 def source() -> str:
@@ -55,5 +55,8 @@ def launch(kernel: Any, words: list[int], grid: Grid, device: int, stream: int) 
 
     # CuPy passes a host array of one record by value.
     record = np.array([(words,)], [("words", np.int64, len(words))])
-    with cupy.cuda.Device(device), cupy.cuda.Stream.from_external(_Stream(stream)):
-        kernel((grid.blocks,), (grid.threads,), (record, np.int32(grid.row_blocks)))
+    with cupy.cuda.Device(device):
+        # CuPy 14 deprecates the one way that CuPy 13 has.
+        adopt = getattr(cupy.cuda.Stream, "from_external", None)
+        with adopt(_Stream(stream)) if adopt else cupy.cuda.ExternalStream(stream):
+            kernel((grid.blocks,), (grid.threads,), (record, np.int32(grid.row_blocks)))

@@ -1,5 +1,6 @@
 """What nvcc and NVRTC make of the kernel. Neither needs a GPU."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ from fastrob.kernels.geometry import Grid
 
 KERNELS = 2 * len(Method)
 REGISTERS_PER_MULTIPROCESSOR = 65536
+ADDED_BY_CUPY = ("-ftz=true", "-arch=sm_75", "--device-as-default-execution-space")
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +74,8 @@ def test_nvrtc_compiles_the_shipped_headers(method, dtype):
         pytest.skip("needs the NVRTC library")
     name = nvrtc.kernel_name(method, dtype).encode()
     api.nvrtcAddNameExpression(program, name)
-    options = [option.encode() for option in (*nvrtc.OPTIONS, "-ftz=true", "-arch=sm_90")]
+    options = [option.encode() for option in (*nvrtc.OPTIONS, *ADDED_BY_CUPY)]
+    assert len(set(options)) == len(options), "NVRTC 12.4 to 12.8 refuse an option that comes twice"
     (status,) = api.nvrtcCompileProgram(program, len(options), options)
     log = bytearray(api.nvrtcGetProgramLogSize(program)[1])
     api.nvrtcGetProgramLog(program, log)
@@ -81,7 +84,14 @@ def test_nvrtc_compiles_the_shipped_headers(method, dtype):
     assert api.nvrtcGetCUBINSize(program)[1] > 0
 
 
-def test_cupy_is_given_the_launch_by_value_on_the_callers_stream(monkeypatch):
+def test_the_build_has_machine_code_from_turing_on():
+    if not hasattr(_native, "launch_cuda") or "FASTROB_CUDA_ARCHS" in os.environ:
+        pytest.skip("needs a default build with nvcc")
+    assert "for sm_75, sm_80, sm_90" in _native.BUILD
+
+
+@pytest.mark.parametrize("version", [13, 14])
+def test_cupy_is_given_the_launch_by_value_on_the_callers_stream(monkeypatch, version):
     events = []
 
     @contextmanager
@@ -89,10 +99,11 @@ def test_cupy_is_given_the_launch_by_value_on_the_callers_stream(monkeypatch):
         events.append(what)
         yield
 
-    cuda = SimpleNamespace(
-        Device=lambda index: entered("device", index),
-        Stream=SimpleNamespace(from_external=lambda stream: entered("stream", *stream.__cuda_stream__())),
-    )
+    cuda = SimpleNamespace(Device=lambda index: entered("device", index), Stream=SimpleNamespace())
+    if version == 13:
+        cuda.ExternalStream = lambda handle: entered("stream", 0, handle)
+    else:
+        cuda.Stream.from_external = lambda stream: entered("stream", *stream.__cuda_stream__())
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
     words = [2**47, 0, 5]
     nvrtc.launch(lambda *call: events.append(call), words, Grid(66, 256, 33), 1, 1234)
