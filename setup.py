@@ -28,8 +28,8 @@ X86_SETS = {
 CXX_FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-Wno-psabi"]
 # Without fused multiply-adds, no two copies of a formula can round differently and split a row's threads.
 NVCC_FLAGS = ["-std=c++17", "-O2", "--fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
-# Turing, Ampere and Ada, Hopper, and both Blackwells. A driver compiles the PTX for a later GPU, but only if it
-# is as new as this nvcc, so every GPU of today gets machine code.
+# Turing, Ampere and Ada, Hopper, and both Blackwells. A driver compiles the PTX for a later GPU, but only if
+# it is as new as this nvcc, so every GPU of today gets machine code.
 ARCHITECTURES = ["75", "80", "90", "100", "120"]
 PTX_ARCHITECTURE = "75"
 

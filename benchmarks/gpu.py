@@ -21,7 +21,7 @@ from benchmarks import record
 DEADLINE_SECONDS = 470
 CHECK_SECONDS = 170
 # The parts of benchmarks/gpu_figures.py, and the seconds that each may take.
-PARTS = {"step": 45, "digits": 90, "photos": 120}
+PARTS = {"step": 45, "digits": 70, "photos": 110, "others": 60}
 SANITIZERS = ("memcheck", "racecheck", "synccheck")
 LOG_LINES = 30
 
@@ -61,8 +61,8 @@ def checks(device: str, figures: list[str]) -> dict[str, list[str]]:
     pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
     if device == "cpu":
         return {"tests": [*pytest, "tests/native/test_backends.py"], "kernels": [*figures, "kernels"]}
-    workers = ["-n", "6"] if find_spec("xdist") else []
-    jobs = {"tests": [*pytest, *workers, "-k", "(cuda or on_gpu) and not test_cuda_ and not test_graphs.py"]}
+    workers = ["-n", "8"] if find_spec("xdist") else []
+    jobs = {"tests": ["env", "OMP_NUM_THREADS=1", *pytest, *workers, "-m", "gpu", "--durations=5"]}
     if sanitizer := shutil.which("compute-sanitizer"):
         for tool in SANITIZERS:
             options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
@@ -101,6 +101,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--small", action="store_true", help="tiny sizes, to check the benchmark itself")
     parser.add_argument("--out", type=Path, default=record.CACHE / "gpu.md", help="logs go beside it")
+    parser.add_argument("--only", nargs="+", choices=["checks", *PARTS], default=["checks", *PARTS])
     args = parser.parse_args()
     end = time.monotonic() + DEADLINE_SECONDS
     hardware = record.hardware(args.device)
@@ -119,10 +120,11 @@ def main() -> None:
     trial = [sys.executable, "-c", "import fastrob.kernels"]
     if subprocess.run(trial, cwd=record.ROOT, capture_output=True, check=False).returncode:
         note(run("build", [sys.executable, "setup.py", "build_ext", "--inplace"], CHECK_SECONDS))
-    with ThreadPoolExecutor() as threads:
-        note(*threads.map(lambda job: run(*job, CHECK_SECONDS), checks(args.device, figures).items()))
-    for part, seconds in PARTS.items():
-        note(run(part, [*figures, part], min(seconds, end - time.monotonic())))
+    if "checks" in args.only:
+        with ThreadPoolExecutor() as threads:
+            note(*threads.map(lambda job: run(*job, CHECK_SECONDS), checks(args.device, figures).items()))
+    for part in filter(args.only.__contains__, PARTS):
+        note(run(part, [*figures, part], min(PARTS[part], end - time.monotonic())))
 
     record.report("gpu.md", "gpu", page(command, hardware, outcomes), args.publish)
     print(f"wrote {args.out}")

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +13,10 @@ from torch import Tensor, nn
 import fastrob as fr
 from benchmarks import step
 from fastrob.demo import assets
-from fastrob.kernels import backend_for, geometry
-from fastrob.solver import Jobs, open_problem, solve
-from fastrob.solver.stepping import recorder_for
+from fastrob.kernels import backend_for
+from fastrob.model.flags import exact_cuda
+from fastrob.solver import Jobs, open_problem, solver_for
+from fastrob.solver.graphs import Graphs
 
 Result = TypeVar("Result")
 
@@ -68,27 +68,21 @@ def random_masks(x: Tensor) -> Tensor:
 
 
 def model_share(name: str, model: nn.Module, x: Tensor) -> None:
-    """The model's time is that of as many rows in full passes, its quickest, so the share errs low."""
+    """The model's time is that of the rows' own gradients in full passes, so idle slots count against it."""
     with open_problem(fr.Classifier(model, bounds=(0, 1)), x) as problem:
-        session, masks = problem.session, random_masks(x).flatten(1)
-        jobs = Jobs(session.everyone, lambda ids: masks[ids])
-        list(solve(problem, jobs, fr.Search()))
-        before = session.gradients
-        solved, seconds = timed(lambda: list(solve(problem, jobs, fr.Search())), x.device)
-        rows, useful = session.gradients - before, sum(int(part.gradients.sum()) for part in solved)
+        masks, chunk, graphs = random_masks(x).flatten(1), problem.model.chunk, problem.stepper.graphs
+        solve = partial(solver_for(problem).solve, Jobs(problem.space.everyone, lambda ids: masks[ids]))
+        list(solve())
+        rows, seconds = timed(lambda: sum(int(part.gradients.sum()) for part in solve()), x.device)
 
-        points, weights = problem.space.x[: session.chunk], session.clean[: session.chunk].softmax(1)
-
-        def one_pass() -> None:
-            session.gradient(points, None, weights)
-
-        recorder = recorder_for(x.device)
-        repeat = (recorder and recorder.record(one_pass)) or one_pass
-        row_seconds = min(timed(repeat, x.device)[1] for _ in range(5)) / len(points)
-    graphs = "no graphs" if recorder is None else recorder.obstacle or "graphs"
-    say(f"{name}: rows, rows a pass", f"{len(x)}, {session.chunk} ({graphs})")
-    say(f"{name}: share of a repeated solve in the model", rows * row_seconds / seconds, "at least 0.9")
-    say(f"{name}: the same, without idle rows", useful * row_seconds / seconds)
+        full = problem.space.x[:chunk], problem.space.everyone[:chunk], problem.clean[:chunk].softmax(1)
+        one_pass = partial(problem.model.gradient, *full)
+        repeat = one_pass if graphs is None else partial(Graphs(x.device).run, chunk, one_pass)
+        row_seconds = min(timed(repeat, x.device)[1] for _ in range(6)) / len(full[0])
+    stepping = "no graphs" if graphs is None else graphs.obstacle or "graphs"
+    say(f"{name}: rows, rows a pass", f"{len(x)}, {chunk} ({stepping})")
+    say(f"{name}: µs a gradient", row_seconds * 1e6)
+    say(f"{name}: share of a solve in the model", rows * row_seconds / seconds, "at least 0.9")
 
 
 def against_ddn(name: str, model: nn.Module, x: Tensor, steps: int) -> None:
@@ -97,9 +91,13 @@ def against_ddn(name: str, model: nn.Module, x: Tensor, steps: int) -> None:
     ours, our_seconds = timed(lambda: fr.robustness(classifier, x, mask).epsilon, x.device)
     ddn(model, x, mask, 2)
     theirs, their_seconds = timed(lambda: ddn(model, x, mask, steps), x.device)
+    with exact_cuda():
+        ddn(model, x, mask, 2)
+        exact_seconds = timed(lambda: ddn(model, x, mask, steps // 10), x.device)[1] * 10
     both = ours.isfinite() & theirs.isfinite()
     say(f"{name}: solves a second", len(x) / our_seconds)
     say(f"{name}: speed-up over DDN at {steps} steps", their_seconds / our_seconds, "at least 30")
+    say(f"{name}: the same, with DDN in true float32 too", exact_seconds / our_seconds)
     say(f"{name}: mean epsilon over DDN's", float(ours[both].mean() / theirs[both].mean()), "at most 1")
     counts = [int(epsilon.isfinite().sum()) for epsilon in (ours, theirs)]
     say(f"{name}: solved of {len(x)}, fastrob and DDN", f"{counts[0]} and {counts[1]}")
@@ -119,11 +117,6 @@ def fused_step(device: torch.device, small: bool) -> None:
     for rows, n in shapes:
         for figure, value in step.measure(device, rows, n).items():
             say(f"fused step, {rows} x {n}: {figure}", value, STEP_TARGETS.get(figure, "") * (n > 784))
-    # Whether another split of a long row between threads would suit this GPU better.
-    for packs in (3, 12, 24):
-        with mock.patch.object(geometry, "PACKS_PER_THREAD", packs):
-            share = step.measure(device, *shapes[0])["share of copy bandwidth"]
-        say(f"fused step at {packs} packs a thread: share of copy bandwidth", share)
 
 
 def digits(device: torch.device, small: bool) -> None:
@@ -156,6 +149,34 @@ def photos(device: torch.device, small: bool) -> None:
     against_ddn("ResNet", model, x[:32], 20 if small else DDN_STEPS)
 
 
+def others(device: torch.device, small: bool) -> None:
+    """A text model of DistilBERT's size with random weights, and the commands' own job."""
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.DistilBertConfig(n_layers=1 if small else 6)
+    model = transformers.DistilBertForSequenceClassification(config).to(device)
+    words = {f"w{number}": number for number in range(config.vocab_size)}
+    texts = [
+        " ".join(f"w{one}" for one in row)
+        for row in torch.randint(len(words), (2 if small else 64, 20)).tolist()
+    ]
+    classifier = fr.text_classifier(model, str.split, vocabulary=words)
+    for criterion in ("necessity", "sufficiency"):
+        explain = partial(fr.explain, classifier, texts, criterion=criterion, budget=100 if small else None)
+        say(
+            f"DistilBERT: Greedy-AS for {criterion}, seconds each of {len(texts)}",
+            timed(explain, device)[1] / len(texts),
+        )
+
+    classifier, x = (
+        fr.Classifier(assets.network().to(device), bounds=(0, 1)),
+        assets.digits(1 if small else 200)[0],
+    )
+    compare = partial(fr.compare, classifier, x, solver=fr.Search(0.2) if small else None, gallery=0)
+    say(f"digits: `compare` with its defaults, seconds for {len(x)}", timed(compare, device)[1])
+
+
 def kernels(device: torch.device, small: bool) -> None:
     """Every kernel in every team shape, briefly, for compute-sanitizer."""
     solvers = [{"norm": norm, "solver": fr.Search(0.2)} for norm in (1, 2, math.inf)]
@@ -173,7 +194,7 @@ def kernels(device: torch.device, small: bool) -> None:
                 raise SystemExit(f"a row of {n} {dtype} was not solved with {options}")
 
 
-PARTS = {"step": fused_step, "digits": digits, "photos": photos, "kernels": kernels}
+PARTS = {"step": fused_step, "digits": digits, "photos": photos, "others": others, "kernels": kernels}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

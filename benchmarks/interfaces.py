@@ -28,7 +28,6 @@ from fastrob.demo import assets
 from fastrob.explainers import METHODS
 from fastrob.integrations.captum import GreedyAS
 from fastrob.integrations.quantus import Necessity, Sufficiency, explain_func
-from fastrob.solver.solve import Discrete
 
 Calls = dict[str, Callable[[], object]]
 
@@ -52,7 +51,7 @@ def measured(call: Callable[[], object]) -> Reading:
 
 def limited(work: Workload, budget: int | None = BUDGET) -> dict[str, Any]:
     """Greedy-AS's options. The estimator for tables has no budget."""
-    return {} if isinstance(work.classifier, Discrete) else {"budget": budget}
+    return {} if work.classifier.variables else {"budget": budget}
 
 
 def random_masks(work: Workload, count: int) -> torch.Tensor:

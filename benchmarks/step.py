@@ -12,8 +12,9 @@ import fastrob as fr
 from benchmarks import record, zoo
 from fastrob.kernels import Start
 from fastrob.solver import open_problem
-from fastrob.solver.schedule import Stage
-from tests.twin import Twin, seated_workspace
+from fastrob.solver.goals import Flip
+from fastrob.solver.policy import Stage
+from tests.twin import Twin, answer, seated_workspace
 
 RATE, MOMENTUM, CLASSES, STEPS = 0.5, 0.3, 10, 24
 # About what the kernel takes. The twin has no early exit, since that would cost a GPU a sync.
@@ -28,6 +29,7 @@ def seconds(call: Callable[[], object], device: torch.device) -> float:
         call()
         return time.perf_counter() - start
     first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(400_000)  # Keeps the GPU busy while the host queues the work, as a model would.
     first.record()
     call()
     last.record()
@@ -46,21 +48,17 @@ def measure(device: torch.device, rows: int, n: int) -> dict[str, float]:
     x, mask = torch.rand(rows, n, device=device), torch.rand(rows, n, device=device) < 0.5
     label, rival = model(x).topk(2).indices.split(1, 1)
     noise = torch.randn(n, device=device)
-    work = seated_workspace(
-        x, mask, label, rival, CLASSES, Stage(Start.ORIGIN, 10**6, RATE, RATE, MOMENTUM), noise
-    )
-    twin = Twin(x, mask, label, rival, RATE, MOMENTUM, NEWTON_PASSES)
+    work = seated_workspace(x, mask, rival, CLASSES, Stage(Start.ORIGIN, 10**6, RATE, RATE, MOMENTUM), noise)
+    twin = Twin(x, mask, rival, RATE, MOMENTUM, NEWTON_PASSES)
 
-    def answer(point: Tensor) -> tuple[Tensor, Tensor]:
-        point = point.clone().requires_grad_()
-        logits = model(point)
-        return logits.detach(), torch.autograd.grad(logits, point, work.cotangent)[0]
+    def at(point: Tensor) -> tuple[Tensor, Tensor]:
+        return answer(model, Flip(label[:, 0], CLASSES), point, work.weights)
 
-    fused = statistics.median(seconds(partial(work.step, *answer(work.point)), device) for _ in range(STEPS))
+    fused = statistics.median(seconds(partial(work.step, *at(work.point)), device) for _ in range(STEPS))
     if (work.active < 0).any():
         raise RuntimeError("rows finished early, so the timed steps did less than the full work")
     plain = statistics.median(
-        seconds(partial(twin.step, *answer(twin.point), noise), device) for _ in range(STEPS)
+        seconds(partial(twin.step, *at(twin.point), noise), device) for _ in range(STEPS)
     )
     source = torch.rand(max(x.numel(), 2**26), device=device)
     copy = statistics.median(
@@ -93,7 +91,7 @@ def overhead(name: str, repeats: int) -> tuple[int, float, float]:
                 torch.autograd.grad(logits, point, weights[:rows])
 
     with open_problem(classifier, x[:1]) as problem:
-        layout = torch.channels_last if problem.session.runner.channels_last else torch.contiguous_format
+        layout = torch.channels_last if problem.model.channels_last else torch.contiguous_format
     fast = zoo.network(name, "report").to(memory_format=layout).requires_grad_(False)
     inputs, weights = x.clone(memory_format=layout), torch.randn(len(x), CLASSES)
     times = [

@@ -1,10 +1,11 @@
 // The Python module. It takes raw addresses and links no part of torch; fastrob.kernels checks every tensor.
+#include <pybind11/native_enum.h>
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <array>
-#include <cstring>
+#include <cstddef>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -30,19 +31,40 @@ std::vector<std::string> instruction_sets() {
   return found;
 }
 
-// Launch is a sequence of 8-byte words, in the order of its fields.
+// Python fills a Launch by the names of its fields, each a size or an address.
+py::dtype launch_dtype() {
+#define FIELD(name) {#name, offsetof(Launch<float>, name)}
+  constexpr std::pair<const char*, size_t> kFields[] = {
+      FIELD(x), FIELD(lower), FIELD(upper), FIELD(scale), FIELD(noise), FIELD(rivals), FIELD(stages),
+      FIELD(rows), FIELD(mask), FIELD(low), FIELD(high), FIELD(delta), FIELD(base), FIELD(slope), FIELD(lead),
+      FIELD(lead_slope), FIELD(witness), FIELD(blend),
+      FIELD(active), FIELD(queued), FIELD(point), FIELD(sources), FIELD(weights), FIELD(margins), FIELD(gradient),
+      FIELD(scratch),
+      FIELD(n), FIELD(margin_count), FIELD(inputs), FIELD(lanes), FIELD(slots), FIELD(bound_stride),
+      FIELD(noise_size), FIELD(rival_count), FIELD(stage_count), FIELD(method), FIELD(needs_all)};
+#undef FIELD
+  static_assert(std::size(kFields) * sizeof(Size) == sizeof(Launch<float>), "a field of Launch is not listed");
+  py::list names, formats, offsets;
+  for (const auto& [name, offset] : kFields) {
+    names.append(name);
+    formats.append("i8");
+    offsets.append(offset);
+  }
+  return py::dtype(names, formats, offsets, sizeof(Launch<float>));
+}
+
 template <class T>
-Launch<T> unpack(const std::vector<Size>& words) {
-  Launch<T> launch;
-  if (words.size() * sizeof(Size) != sizeof(launch)) throw std::invalid_argument("wrong number of launch words");
-  std::memcpy(&launch, words.data(), sizeof(launch));
+Launch<T> launch_from(const py::array& record) {
+  if (record.nbytes() != sizeof(Launch<T>)) throw std::invalid_argument("a launch is one record of LAUNCH");
+  const Launch<T> launch = *static_cast<const Launch<T>*>(record.data());
   if (launch.method < kL1 || launch.method > kBisection) throw std::invalid_argument("unknown method");
   return launch;
 }
 
 template <class T>
-void run_cpu(const std::vector<Size>& words, [[maybe_unused]] const std::string& isa, int threads) {
-  const Launch<T> launch = unpack<T>(words);
+void run_cpu(const py::array& record, [[maybe_unused]] const std::string& isa, int threads) {
+  const Launch<T> launch = launch_from<T>(record);
+  const py::gil_scoped_release unlocked;
 #ifdef FASTROB_X86
   if (isa == "avx512") return avx512::launch_cpu(launch, threads);
   if (isa == "avx2") return avx2::launch_cpu(launch, threads);
@@ -52,15 +74,17 @@ void run_cpu(const std::vector<Size>& words, [[maybe_unused]] const std::string&
 
 #ifdef FASTROB_CUDA
 template <class T>
-void run_cuda(const std::vector<Size>& words, Grid grid, int device, Size stream) {
-  if (const char* error = launch_cuda(unpack<T>(words), grid, device, reinterpret_cast<void*>(stream)))
+void run_cuda(const py::array& record, Grid grid, int device, Size stream) {
+  const Launch<T> launch = launch_from<T>(record);
+  const py::gil_scoped_release unlocked;
+  if (const char* error = launch_cuda(launch, grid, device, reinterpret_cast<void*>(stream)))
     throw std::runtime_error(std::string("fastrob's CUDA kernel did not launch: ") + error);
 }
 #endif
 
 template <class T>
 py::dtype row_dtype() {
-  PYBIND11_NUMPY_DTYPE(Row<T>, source, label, targeted, salt, given, lead_rival, gap, clearance, phase, stage, step,
+  PYBIND11_NUMPY_DTYPE(Row<T>, source, salt, given, lead_rival, gap, clearance, phase, stage, step,
                        gradients, rival, marks, movable, span, best, lead_estimate, lead_margin,
                        lead_spread, aim, miss, hope, nearest, push, radius, below, above);
   return py::dtype::of<Row<T>>();
@@ -71,6 +95,18 @@ py::dtype row_dtype() {
 PYBIND11_MODULE(_native, module) {
   PYBIND11_NUMPY_DTYPE(Stage, start, gate, rank, steps, deadline, rate_first, rate_last, momentum, noise, slack,
                        patience, pressure);
+  py::native_enum<Method>(module, "Method", "enum.IntEnum")
+      .value("L1", kL1).value("L2", kL2).value("LINF", kLinf).value("BISECTION", kBisection).finalize();
+  py::native_enum<Start>(module, "Start", "enum.IntEnum")
+      .value("ORIGIN", kOrigin).value("GIVEN", kGiven).value("LEAD", kLead).value("NOISE", kNoise).finalize();
+  py::native_enum<Gate>(module, "Gate", "enum.IntEnum")
+      .value("ALWAYS", kAlways).value("UNSOLVED", kUnsolved).value("UNBACKED", kUnbacked)
+      .value("RESCUED", kRescued).value("NONLINEAR", kNonlinear).finalize();
+  py::native_enum<Phase>(module, "Phase", "enum.IntEnum")
+      .value("FRESH", kFresh).value("RUNNING", kRunning).value("DONE", kDone).finalize();
+  module.attr("NONFINITE") = int(kNonfinite);
+  module.attr("FIELD") = kField;
+  module.attr("LAUNCH") = launch_dtype();
   module.attr("STAGE") = py::dtype::of<Stage>();
   module.attr("ROW32") = row_dtype<float>();
   module.attr("ROW64") = row_dtype<double>();
@@ -82,20 +118,15 @@ PYBIND11_MODULE(_native, module) {
   module.attr("RESIDENT_BLOCKS64") = kResidentBlocks<double>;
   module.attr("BUILD") = FASTROB_BUILD;
   module.def("instruction_sets", instruction_sets);
-  module.def(
-      "launch_cpu",
-      [](const std::vector<Size>& words, bool is_double, const std::string& isa, int threads) {
-        is_double ? run_cpu<double>(words, isa, threads) : run_cpu<float>(words, isa, threads);
-      },
-      py::call_guard<py::gil_scoped_release>());
+  module.def("launch_cpu", [](const py::array& record, bool is_double, const std::string& isa, int threads) {
+    is_double ? run_cpu<double>(record, isa, threads) : run_cpu<float>(record, isa, threads);
+  });
 #ifdef FASTROB_CUDA
   module.def("probe_cuda", probe_cuda, py::call_guard<py::gil_scoped_release>());
-  module.def(
-      "launch_cuda",
-      [](const std::vector<Size>& words, bool is_double, std::array<int, 3> shape, int device, Size stream) {
-        const Grid grid{shape[0], shape[1], shape[2]};
-        is_double ? run_cuda<double>(words, grid, device, stream) : run_cuda<float>(words, grid, device, stream);
-      },
-      py::call_guard<py::gil_scoped_release>());
+  module.def("launch_cuda", [](const py::array& record, bool is_double, std::array<int, 3> shape, int device,
+                               Size stream) {
+    const Grid grid{shape[0], shape[1], shape[2]};
+    is_double ? run_cuda<double>(record, grid, device, stream) : run_cuda<float>(record, grid, device, stream);
+  });
 #endif
 }

@@ -1,4 +1,5 @@
 // The solver of Hsieh et al. (2021): fixed-radius L2 PGD on the label's logit, inside a search on the radius.
+// The blend stays empty, which the goal reads as that logit alone.
 // Its one Stage holds the settings: steps per trial, rate_first the step length, noise the first radius and
 // slack the width at which the bracket is closed.
 #pragma once
@@ -18,17 +19,17 @@ struct Bisection {
     lane.row.radius = lane.launch.stages[0].noise;
     lane.row.above = huge<T>();
     lane.row.rival = -1;
-    lane.pull_on_rival(1);
+    lane.blend_in_rival(1);
     lane.go_home();
   }
 
   FASTROB_FN void step() {
     auto& row = lane.row;
     const Stage& settings = lane.launch.stages[0];
-    const Verdict<T> verdict = lane.judge();
+    const Margins<T> margins = lane.read_margins();
     const Survey<T> here = survey<kL2>(lane, lane.gradient(), false, T(1));
-    if (!verdict.finite) lane.mark(kNonfinite);
-    if (lane.is_flipped(verdict)) {
+    if (!margins.finite) lane.mark(kNonfinite);
+    if (lane.is_flipped(margins)) {
       lane.mark(kFlipped);
       if (here.norm < row.best) lane.keep_witness(here.norm);
     }

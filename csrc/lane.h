@@ -6,11 +6,10 @@
 namespace fastrob {
 
 template <class T>
-struct Verdict {
-  T margin;    // of the function whose gradient was taken
-  T true_margin;  // of the decision itself; negative means flipped
-  T runner_up;    // the largest logit but the label's
-  int top;        // its class
+struct Margins {
+  T rival;     // the one whose gradient was taken
+  T decisive;  // the least, or with `needs_all` the largest; negative means flipped
+  int nearest;  // the rival of the decisive one
   bool finite;
 };
 
@@ -32,10 +31,10 @@ struct Lane {
   FASTROB_FN const T* slope() const { return mine(launch.slope); }
   FASTROB_FN const T* base() const { return mine(launch.base); }
   FASTROB_FN T* point() const { return launch.point + slot * launch.n; }
-  FASTROB_FN T* pull() const { return launch.pull + index * launch.classes; }
-  FASTROB_FN const T* logits() const { return launch.logits + slot * launch.classes; }
+  FASTROB_FN T* blend() const { return launch.blend + index * launch.margin_count; }
+  FASTROB_FN const T* margins() const { return launch.margins + slot * launch.margin_count; }
   FASTROB_FN const T* gradient() const { return launch.gradient + slot * launch.n; }
-  FASTROB_FN bool is_class(int id) const { return id >= 0 && id < launch.classes; }
+  FASTROB_FN bool is_rival(int id) const { return id >= 0 && id < launch.margin_count; }
   FASTROB_FN bool is(Mark which) const { return row.marks & which; }
   FASTROB_FN void mark(Mark which, bool on = true) { row.marks = on ? row.marks | which : row.marks & ~which; }
 
@@ -101,31 +100,29 @@ struct Lane {
     go([](auto delta, auto, auto, auto) { return decltype(delta){}; }, x());
   }
 
-  FASTROB_FN Verdict<T> judge() {
-    auto classes = team.over(launch.classes);
-    const T label = T(row.label);
-    const auto others = classes.sum(
-        [label](auto logit, auto id) {
-          // A class ruled out by a logit of minus infinity is no fault; NaN and plus infinity are.
-          const auto floor = spread(id, -huge<T>());
-          return totals(id != label ? logit : floor, greater(floor, logit) * 0);
+  FASTROB_FN Margins<T> read_margins() {
+    auto rivals = team.over(launch.margin_count);
+    const T sign = launch.needs_all ? 1 : -1;
+    const auto found = rivals.sum(
+        [sign](auto margin) {
+          // A margin that is infinitely far from deciding is no fault; NaN and the other infinity are.
+          const auto height = greater(spread(margin, -huge<T>()), margin * sign);
+          return totals(height, height * 0);
         },
-        logits(), Index{});
-    const T runner_up = others.top;
-    const T top = classes.sum(
-        [=](auto logit, auto id) {
+        margins());
+    const T decisive = sign * found.top;
+    const T nearest = rivals.sum(
+        [decisive](auto margin, auto id) {
           const decltype(id) zero{};
-          return totals(id != label ? (logit == runner_up ? id : zero) : zero, zero);
+          return totals(margin == decisive ? id : zero, zero);
         },
-        logits(), Index{}).top;
-    const T own = logits()[row.label];
-    const T true_margin = row.targeted ? runner_up - own : own - runner_up;
-    const T margin = row.targeted || !is_class(row.rival) ? true_margin : own - logits()[row.rival];
-    return {margin, true_margin, runner_up, int(top), others.sum[0] == 0};
+        margins(), Index{}).top;
+    const T rival = launch.needs_all || !is_rival(row.rival) ? decisive : margins()[row.rival];
+    return {rival, decisive, int(nearest), found.sum[0] == 0};
   }
 
-  FASTROB_FN bool is_flipped(const Verdict<T>& verdict) const {
-    return verdict.finite && verdict.true_margin < -row.clearance;
+  FASTROB_FN bool is_flipped(const Margins<T>& margins) const {
+    return margins.finite && margins.decisive < -row.clearance;
   }
 
   FASTROB_FN void keep_witness(T norm) {
@@ -133,39 +130,34 @@ struct Lane {
     copy(point(), mine(launch.witness));
   }
 
-  // Moves `share` of the margin's weight onto `row.rival`; a rival of -1 leaves the label's logit alone in it.
-  FASTROB_FN void pull_on_rival(T share) {
+  // Moves `share` of the blend's weight onto `row.rival`. A rival of -1 gets none.
+  FASTROB_FN void blend_in_rival(T share) {
     if (!team.owns_lists()) return;
-    const T label = T(row.label), rival = T(row.rival), sign = row.targeted ? -1 : 1;
-    team.over(launch.classes).each(
-        [=](auto& pull, auto id) {
-          const decltype(id) zero{};
-          const auto kept = share < 1 ? pull * (1 - share) : zero;
-          pull = id == label ? zero + sign : (id == rival ? kept - sign * share : kept);
+    const T rival = T(row.rival);
+    team.over(launch.margin_count).each(
+        [=](auto& weight, auto id) {
+          const auto kept = share < 1 ? weight * (1 - share) : decltype(id){};
+          weight = id == rival ? kept + share : kept;
         },
-        edit(pull()), Index{});
+        edit(blend()), Index{});
   }
 
-  // Spreads the margin's weight over the classes within `window` of the runner-up, the nearer the more.
-  FASTROB_FN void pull_on_field(T runner_up, T window) {
+  // Spreads the blend over the margins within `window` of the least, the nearer the more.
+  FASTROB_FN void blend_nearest(T least, T window) {
     if (!team.owns_lists()) return;
-    auto classes = team.over(launch.classes);
-    const T label = T(row.label);
-    const auto weight = [=](auto logit, auto id) {
-      const auto nearness = greater(1 + (logit - runner_up) / window, decltype(id){});
-      return id != label ? nearness * nearness * nearness : decltype(id){};
+    auto rivals = team.over(launch.margin_count);
+    const auto weight = [=](auto margin) {
+      const auto nearness = greater(1 + (least - margin) / window, decltype(margin){});
+      return nearness * nearness * nearness;
     };
-    const T total =
-        classes.sum([=](auto logit, auto id) { return totals(id, weight(logit, id)); }, logits(), Index{}).sum[0];
-    classes.each(
-        [=](auto logit, auto id, auto& pull) { pull = id != label ? -weight(logit, id) / total : spread(id, T(1)); },
-        logits(), Index{}, write(pull()));
+    const T total = rivals.sum([=](auto margin) { return totals(margin, weight(margin)); }, margins()).sum[0];
+    rivals.each([=](auto margin, auto& out) { out = weight(margin) / total; }, margins(), write(blend()));
   }
 
-  FASTROB_FN void emit_cotangent() {
+  FASTROB_FN void emit_weights() {
     if (!team.owns_lists()) return;
-    team.over(launch.classes).each([](auto pull, auto& out) { out = pull; }, static_cast<const T*>(pull()),
-                                   write(launch.cotangent + slot * launch.classes));
+    team.over(launch.margin_count).each([](auto weight, auto& out) { out = weight; }, static_cast<const T*>(blend()),
+                                        write(launch.weights + slot * launch.margin_count));
   }
 };
 

@@ -40,8 +40,6 @@ struct Stage {
 template <class T>
 struct Row {
   int source;    // index of the input
-  int label;     // the class to leave, or with `targeted` the class to reach
-  int targeted;
   int salt;      // picks this row's noise
   int given;     // 1 if `lead` holds a warm start
   int lead_rival;  // the lead's rival; before there is a lead, the rival to start with, or -1
@@ -71,7 +69,8 @@ struct Row {
 };
 
 // One launch. A slot is a row of the model's batch; a lane holds the state of one row under search.
-// Perturbations are in units of `scale`.
+// Perturbations are in units of `scale`. The kernel knows the model only by its margins, one for each rival: a
+// point has flipped once any of them is negative, or with `needs_all`, once all are.
 template <class T>
 struct Launch {
   const T* x;        // (inputs, n)
@@ -80,7 +79,7 @@ struct Launch {
   const T* scale;    // (n)
   const T* noise;    // (noise_size)
   const int* rivals;  // (inputs, rival_count)
-  const Stage* stages;
+  const Stage* stages;  // (stage_count) up to the first that has no steps
 
   Row<T>* rows;               // (lanes)
   const unsigned char* mask;  // (lanes, n)
@@ -92,18 +91,19 @@ struct Launch {
   T* lead;        // (lanes, n) the most promising perturbation so far, flipped or not
   T* lead_slope;  // (lanes, n)
   T* witness;     // (lanes, n) the nearest flipped input so far
-  T* pull;        // (lanes, classes) the margin as weights on the logits
+  T* blend;       // (lanes, margin_count) weights on the margins: the gradient is that of their weighted sum
 
   int* active;        // (slots) the lane in each slot, or -1
   int* queued;        // (slots) the lane that takes over when it is done, or -1
-  T* point;           // (slots, n) out: the model's next input
-  T* cotangent;       // (slots, classes) out: the weights of its next backward pass
-  const T* logits;    // (slots, classes); null only seats the lanes, with no step
+  T* point;           // (slots, n) out: the model's next input. An idle slot keeps its last one
+  Size* sources;      // (slots) out: the input that the point belongs to
+  T* weights;         // (slots, margin_count) out: the blend for the next backward pass
+  const T* margins;   // (slots, margin_count); null only seats the lanes, with no step
   const T* gradient;  // (slots, n)
   void* scratch;      // zeroed memory through which the blocks of one long row meet
 
-  Size n, classes, inputs, lanes, slots;
-  Size bound_stride, noise_size, rival_count, stage_count, method;
+  Size n, margin_count, inputs, lanes, slots;
+  Size bound_stride, noise_size, rival_count, stage_count, method, needs_all;
 };
 
 }  // namespace fastrob

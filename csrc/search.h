@@ -34,38 +34,38 @@ struct Search {
       return;
     }
     ++row.step;
-    const Verdict<T> verdict = lane.judge();
+    const Margins<T> margins = lane.read_margins();
     const bool blank = lane.is(kBlank);
     lane.mark(kBlank, false);
     Survey<T> here{};
-    if (verdict.finite) {
+    if (margins.finite) {
       here = survey<P>(lane, lane.gradient(), false, blank ? T(1) : T(1 - stage().momentum));
       if (!blank && !here.straight) lane.mark(kBent);
       here.straight = !blank && !lane.is(kBent);
-      record(verdict, here);
+      record(margins, here);
     } else {
       lane.mark(kNonfinite);
     }
 
-    T margin = verdict.margin;
-    if (verdict.finite && goes_on(verdict, here)) {
+    T margin = margins.rival;
+    if (margins.finite && goes_on(margins, here)) {
       if (!blank) row.miss += (margin - row.aim - row.miss) / 2;
-      if (row.targeted) {
-        row.rival = verdict.top;
-        lane.pull_on_rival(kShift);
+      if (lane.launch.needs_all) {
+        row.rival = margins.nearest;
+        lane.blend_in_rival(kShift);
       } else if (stage().rank == kField) {
-        row.rival = verdict.top;
-        margin = verdict.true_margin;
+        row.rival = margins.nearest;
+        margin = margins.decisive;
         const T window = kWindow * (greater(margin, T(0)) + kLeastWindow * row.gap) + row.clearance;
-        lane.pull_on_field(verdict.runner_up, window);
-      } else if (lane.is(kBent) && verdict.true_margin < lesser(T(0), margin - kTakeOver * here.drop)) {
-        row.rival = verdict.top;
-        lane.pull_on_rival(1);
+        lane.blend_nearest(margins.decisive, window);
+      } else if (lane.is(kBent) && margins.decisive < lesser(T(0), margin - kTakeOver * here.drop)) {
+        row.rival = margins.nearest;
+        lane.blend_in_rival(1);
         return retreat();
       }
     } else {
       // A lead that could not be flipped no longer keeps other starts out.
-      if (stage().gate == kUnbacked && !lane.is_flipped(verdict))
+      if (stage().gate == kUnbacked && !lane.is_flipped(margins))
         row.lead_estimate = greater(row.lead_estimate, lesser(row.best / (kStranded * T(1.05)), last_resort()));
       if (!enter(row.stage + 1)) return;
       here = survey<P>(lane, lane.mine(lane.launch.lead_slope), true, T(1));
@@ -86,29 +86,29 @@ struct Search {
   }
 
   // How far the margin still has to fall.
-  FASTROB_FN T shortfall(const Verdict<T>& verdict) const {
-    return (lane.is_flipped(verdict) ? verdict.true_margin : verdict.margin) + lane.row.clearance;
+  FASTROB_FN T shortfall(const Margins<T>& margins) const {
+    return (lane.is_flipped(margins) ? margins.decisive : margins.rival) + lane.row.clearance;
   }
 
-  FASTROB_FN void record(const Verdict<T>& verdict, const Survey<T>& here) {
+  FASTROB_FN void record(const Margins<T>& margins, const Survey<T>& here) {
     auto& row = lane.row;
-    const bool flipped = lane.is_flipped(verdict);
+    const bool flipped = lane.is_flipped(margins);
     if (flipped && here.norm < row.best) lane.keep_witness(here.norm);
-    const T promise = estimate(here, shortfall(verdict));
+    const T promise = estimate(here, shortfall(margins));
     if (here.norm == 0 || promise >= row.lead_estimate) return;
     row.lead_estimate = promise;
-    row.lead_margin = shortfall(verdict) - row.clearance;
-    row.lead_rival = flipped ? verdict.top : row.rival;
+    row.lead_margin = shortfall(margins) - row.clearance;
+    row.lead_rival = flipped ? margins.nearest : row.rival;
     row.lead_spread = root(here.squares / row.movable);
     lane.copy(lane.delta(), lane.mine(lane.launch.lead));
     lane.copy(lane.slope(), lane.mine(lane.launch.lead_slope));
   }
 
-  FASTROB_FN bool goes_on(const Verdict<T>& verdict, const Survey<T>& here) {
+  FASTROB_FN bool goes_on(const Margins<T>& margins, const Survey<T>& here) {
     auto& row = lane.row;
     const Stage& now = stage();
-    const bool flipped = lane.is_flipped(verdict);
-    const T margin = shortfall(verdict);
+    const bool flipped = lane.is_flipped(margins);
+    const T margin = shortfall(margins);
     if (row.step >= now.steps || !(here.mean_slope > 0 || flipped)) return false;
     if (now.gate == kUnbacked && flipped) return false;
     // On a linear margin an exact move ends at the optimum, or at the end of the box.
@@ -147,13 +147,13 @@ struct Search {
 
   FASTROB_FN int rival_for(const Stage& next) const {
     const auto& launch = lane.launch;
-    if (next.rank < 0 && lane.is_class(lane.row.lead_rival)) return lane.row.lead_rival;
+    if (next.rank < 0 && lane.is_rival(lane.row.lead_rival)) return lane.row.lead_rival;
     return launch.rivals[lane.row.source * launch.rival_count + greater(next.rank, 0) % launch.rival_count];
   }
 
   FASTROB_FN bool takes(const Stage& next) const {
     const auto& row = lane.row;
-    if (row.gradients >= next.deadline || !lane.is_class(rival_for(next))) return false;
+    if (row.gradients >= next.deadline || !lane.is_rival(rival_for(next))) return false;
     if (next.start == kGiven && (!row.given || has_lead())) return false;
     // An exact move on a linear margin leaves nothing to refine.
     const bool settled = !lane.is(kBent) && row.best <= row.lead_estimate * kBacked;
@@ -169,8 +169,9 @@ struct Search {
   FASTROB_FN bool enter(int index) {
     auto& row = lane.row;
     const auto& launch = lane.launch;
-    while (index < launch.stage_count && !takes(launch.stages[index])) ++index;
-    if (index >= launch.stage_count) {
+    const auto exists = [&] { return index < launch.stage_count && launch.stages[index].steps > 0; };
+    while (exists() && !takes(launch.stages[index])) ++index;
+    if (!exists()) {
       row.phase = kDone;
       return false;
     }
@@ -183,7 +184,7 @@ struct Search {
     if (next.gate == kUnsolved) lane.mark(kRescue);
     lane.mark(kExact, false);
     lane.mark(kBlank, !resumes);
-    if (!resumes || !row.targeted) lane.pull_on_rival(1);
+    if (!resumes || !lane.launch.needs_all) lane.blend_in_rival(1);
     if (next.start == kNoise) {
       go_to_noise(next.noise);
     } else {

@@ -13,12 +13,12 @@ template <class T, class Team> struct SolverFor<kBisection, T, Team> { using Typ
 template <int M, class T, class Team>
 FASTROB_FN void run_slot(Team& team, const Launch<T>& launch, Size slot) {
   int index = launch.active[slot], queued = launch.queued[slot];
-  bool has_gradient = launch.logits != nullptr;
+  bool has_gradient = launch.margins != nullptr;
   while (index >= 0 && index < launch.lanes) {
     Lane<T, Team> lane{team, launch, slot, index, launch.rows[index]};
     typename SolverFor<M, T, Team>::Type solver{lane};
     auto& row = lane.row;
-    if (row.source < 0 || row.source >= launch.inputs || !lane.is_class(row.label)) row.phase = kDone;
+    if (row.source < 0 || row.source >= launch.inputs) row.phase = kDone;
 
     if (row.phase == kFresh) {
       lane.open_box();
@@ -31,12 +31,13 @@ FASTROB_FN void run_slot(Team& team, const Launch<T>& launch, Size slot) {
     }
 
     const bool running = row.phase == kRunning;
-    if (running) lane.emit_cotangent();
+    if (running) lane.emit_weights();
     const int seated = running ? index : queued, waiting = running ? queued : -1;
     team.commit([&] {
       launch.rows[index] = row;
       launch.active[slot] = seated;
       launch.queued[slot] = waiting;
+      if (running) launch.sources[slot] = row.source;
     });
     if (running) return;
     index = seated;

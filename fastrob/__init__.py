@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from fastrob.solver import BisectionPGD, Robustness, Search, Status, robustness
     from fastrob.study import Report, compare, load_report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",

@@ -13,6 +13,27 @@ from torch import Tensor
 MOST_ELEMENTS = 2**34
 
 
+class InputError(ValueError):
+    """A fault in one input. A caller that has cut the data into parts corrects `row`, and gives a `name`."""
+
+    def __init__(self, row: int, fault: str, name: str = "") -> None:
+        super().__init__(row, fault)
+        self.row, self.fault, self.name = row, fault, name
+
+    def __str__(self) -> str:
+        return f"input {self.row} {f'({self.name}) ' if self.name else ''}{self.fault}"
+
+
+class InputTypeError(InputError, TypeError):
+    pass
+
+
+def refuse_inputs(faulty: Tensor, fault: str) -> None:
+    """Raises for the first input that has a flag in `faulty` (B, ...)."""
+    if faulty.any():
+        raise InputError(int(faulty.nonzero()[0, 0]), fault)
+
+
 def as_tensor(name: str, value: Any) -> Tensor:
     """A tensor outside any autograd graph. Python numbers keep their precision."""
     if isinstance(value, list | tuple) and value and all(isinstance(one, Tensor) for one in value):

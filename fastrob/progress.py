@@ -12,9 +12,14 @@ _inside_bar = ContextVar("inside_bar", default=False)
 
 
 @contextmanager
-def progress(total: int, description: str, unit: str = "row") -> Iterator[Callable[[float], object]]:
-    """Yields a function that adds finished work. Only the outermost bar shows, and only once it is slow."""
-    if _inside_bar.get():
+def progress(
+    total: int, description: str, unit: str = "row", alone: bool = True
+) -> Iterator[Callable[[float], object]]:
+    """Yields a function that adds finished work. Only the outermost bar shows, and only once it is slow.
+
+    Unless `alone`, a total of 1 leaves the bar to the work inside, which has more to tell.
+    """
+    if _inside_bar.get() or (total == 1 and not alone):
         yield lambda count: None
         return
     token = _inside_bar.set(True)

@@ -29,6 +29,7 @@ sys.path.append(str(ROOT))
 @pytest.fixture
 def gpu():
     """cuda:0, which is simulated where there is no GPU."""
+    pytest.importorskip("cuda.bindings")
     from tests.simulator import simulated_cuda
 
     with nullcontext() if torch.cuda.is_available() else simulated_cuda():
@@ -38,3 +39,12 @@ def gpu():
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     return request.getfixturevalue("gpu") if request.param == "cuda" else torch.device("cpu")
+
+
+def pytest_collection_modifyitems(items):
+    """`-m gpu` picks the tests that use one."""
+    for item in items:
+        if "gpu" in item.fixturenames or (
+            getattr(item, "callspec", None) and item.callspec.params.get("device") == "cuda"
+        ):
+            item.add_marker("gpu")

@@ -30,7 +30,6 @@ class Twin:
 
     x: Tensor
     mask: Tensor
-    label: Tensor
     rival: Tensor
     rate: float
     momentum: float
@@ -42,11 +41,10 @@ class Twin:
         self.best, self.witness, self.point = torch.full_like(self.x[:, :1], torch.inf), self.x, self.x
         self.steps = 0
 
-    def step(self, logits, gradient, noise):
-        own = logits.gather(1, self.label)
-        margin = own - logits.gather(1, self.rival)
+    def step(self, margins, gradient, noise):
+        margin = margins.gather(1, self.rival)
         norm = self.delta.norm(dim=1, keepdim=True)
-        better = (own < logits.amax(1, keepdim=True)) & (norm < self.best)
+        better = (margins.amin(1, keepdim=True) < 0) & (norm < self.best)
         self.best, self.witness = norm.where(better, self.best), self.point.where(better, self.witness)
 
         slope = self.slope = self.slope.lerp(gradient, 1 - self.momentum if self.steps else 1)
@@ -74,19 +72,26 @@ class Twin:
         self.point = torch.where(self.mask, (self.x + moved).clamp(0, 1), self.x)
 
 
-def seated_workspace(x, mask, label, rival, classes, stage, noise):
+def answer(model, goal, point, blend):
+    """The margins at `point`, and the gradient of their blend."""
+    point, everyone = point.clone().requires_grad_(), torch.arange(len(point), device=point.device)
+    logits = model(point)
+    (gradient,) = torch.autograd.grad(logits, point, goal.logit_weights(blend, everyone))
+    return goal.margins(logits.detach(), everyone), gradient
+
+
+def seated_workspace(x, mask, rival, classes, stage, noise):
     """The kernel's side of the comparison: one lane for each row of x, about to take `stage`."""
     from fastrob.kernels import Method, Workspace
-    from fastrob.solver.schedule import Plan
+    from fastrob.solver.policy import Plan
 
     rows, ones = len(x), torch.ones_like(x[:1])
     bounds = {"lower": 0 * ones, "upper": ones, "scale": ones[0]}
-    sizes = {"classes": classes, "lanes": rows, "slots": rows}
-    stages = Plan([stage]).table
-    work = Workspace(x=x, noise=noise, rivals=rival.int(), stages=stages, method=Method.L2, **bounds, **sizes)
+    sizes = {"margin_count": classes, "lanes": rows, "slots": rows}
+    work = Workspace(x=x, noise=noise, rivals=rival.int(), method=Method.L2, **bounds, **sizes)
+    work.write_stages(Plan([stage]).table)
     table, lanes = work.blank_rows(rows), torch.arange(rows, device=x.device)
-    table["source"], table["label"] = range(rows), label[:, 0].cpu().numpy()
-    table["lead_rival"], table["clearance"] = -1, 1e-12
+    table["source"], table["lead_rival"], table["clearance"] = range(rows), -1, 1e-12
     work.write_rows(lanes, table)
     work.mask.copy_(mask)
     work.active.copy_(lanes)

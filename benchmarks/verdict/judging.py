@@ -17,7 +17,7 @@ import fastrob as fr
 from benchmarks import record
 from benchmarks.verdict.entries import CRITERIA, Entry, Recipe
 from fastrob.criteria import ROBUSTNESS_CRITERIA, Curve, evaluate_together
-from fastrob.criteria.judge import largest_norms
+from fastrob.criteria.caps import largest_norms
 from fastrob.explainers import METHODS
 from fastrob.solver import open_problem
 

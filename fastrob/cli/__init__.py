@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("FASTROB_TRACEBACK"):
             raise
-        print("error:", " ".join(_described(error).split()), file=sys.stderr)
+        print("error:", *_described(error).split(), *getattr(error, "__notes__", ()), file=sys.stderr)
         return getattr(error, "exit_code", 1)
 
 

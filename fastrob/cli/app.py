@@ -69,9 +69,9 @@ def compare(
     torchrun --nproc-per-node 4 -m fastrob compare ... --out run/
     """
     from fastrob.cli.job import Job
-    from fastrob.cli.judging import Judge, compare_methods
+    from fastrob.cli.judging import Judging, compare_methods
 
-    compare_methods(Job.of(context.params), Judge(criteria, effort, reference, out), methods, budget)
+    compare_methods(Job.of(context.params), Judging(criteria, effort, reference, out), methods, budget)
 
 
 @app.command()
@@ -147,9 +147,9 @@ def evaluate(
         --scores saliency.npy --scores lime.npy --pool abs-sum
     """
     from fastrob.cli.job import Job
-    from fastrob.cli.judging import Judge, evaluate_scores
+    from fastrob.cli.judging import Judging, evaluate_scores
 
-    evaluate_scores(Job.of(context.params), Judge(criteria, effort, reference, out), scores, pool)
+    evaluate_scores(Job.of(context.params), Judging(criteria, effort, reference, out), scores, pool)
 
 
 @app.command()
@@ -171,11 +171,13 @@ def report(
 def demo(
     out: Annotated[Path, Option(metavar="DIR", help="For maps.png and curves.png.")] = Path("fastrob-demo"),
     digits: Annotated[int, Option(metavar="N", min=1, help="How many bundled digits to explain.")] = 6,
+    device: o.Device = None,
 ) -> None:
     """See Greedy-AS on MNIST, with no download."""
+    from fastrob.cli.models import chosen_device
     from fastrob.demo.show import run
 
-    run(out, digits)
+    run(out, digits, chosen_device(device))
 
 
 @app.command()

@@ -40,13 +40,13 @@ class Loaded:
     Attributes:
         x: the inputs, as `compare` takes them.
         names: what each input is called in the results.
-        common: the keywords that `explain` and `compare` share.
+        question: the keywords that `explain` and `compare` share.
     """
 
     classifier: Classifier
     x: Any
     names: Sequence[Any]
-    common: dict[str, Any]
+    question: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,9 @@ class Job:
         if self.column is not None and not is_sheet:
             raise ValueError(f"--column is for a table of texts, and {path} is not one")
         classifier, x, names = self._from_sheet(path) if is_sheet else self._from_pictures_or_array(path, key)
-        common: dict[str, Any] = {"norm": norm, "seed": self.seed, "chunk_size": self.chunk_size}
-        common["contrast"] = _class_of(self.contrast, classifier)
-        return Loaded(classifier, x[: self.limit], names[: self.limit], common)
+        question: dict[str, Any] = {"norm": norm, "seed": self.seed, "chunk_size": self.chunk_size}
+        question["contrast"] = _class_of(self.contrast, classifier)
+        return Loaded(classifier, x[: self.limit], names[: self.limit], question)
 
     def _from_sheet(self, path: Path) -> tuple[Classifier, Any, Sequence[Any]]:
         classifier = self._own_classifier()

@@ -20,7 +20,7 @@ _REPORT_FILES = ("summary.csv", "report.html")
 
 
 @dataclass(frozen=True)
-class Judge:
+class Judging:
     """The fields are the options of the same names."""
 
     criteria: str
@@ -40,7 +40,7 @@ class Judge:
             out=self.out,
             solver=solver,
             reference=_number_or_name(self.reference),
-            **loaded.common,
+            **loaded.question,
             **keywords,
         )
         if world().rank == 0:
@@ -56,7 +56,7 @@ def _number_or_name(value: str | None) -> float | str | None:
         return value
 
 
-def compare_methods(job: Job, judge: Judge, methods: str, budget: int | None) -> None:
+def compare_methods(job: Job, judge: Judging, methods: str, budget: int | None) -> None:
     names = [one_of("method", name, METHODS) for name in names_in(methods)]
     options = {name: {"budget": budget} for name in names if budget and "budget" in METHODS[name].options}
     if budget and not options:
@@ -64,7 +64,7 @@ def compare_methods(job: Job, judge: Judge, methods: str, budget: int | None) ->
     judge.run(job, lambda loaded: names, options=options)
 
 
-def evaluate_scores(job: Job, judge: Judge, scores: list[str], pool: str | None) -> None:
+def evaluate_scores(job: Job, judge: Judging, scores: list[str], pool: str | None) -> None:
     methods = {}
     for given in scores:
         label, _, where = given.partition("=")

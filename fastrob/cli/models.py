@@ -9,9 +9,9 @@ from importlib import util
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from fastrob.model import Classifier
+from fastrob.model.modules import parts_of
 
 _FUNCTION = re.compile(r"(?P<file>.+\.py)(:(?P<name>.*))?")
 _MODULE = "fastrob_user_model"
@@ -65,6 +65,9 @@ def from_function(model: str, device: torch.device) -> Classifier:
             f"{model} returned {type(classifier).__name__}; return fastrob.Classifier(model, bounds=...), or "
             "the result of image_classifier, text_classifier or tabular_classifier"
         )
-    if not places_itself and isinstance(classifier.model, nn.Module):
-        classifier.model.to(device)
+    modules, loose = parts_of(classifier.model)
+    # A tensor that a function closes over cannot be moved, so such a model stays where it is.
+    if not places_itself and all(one.device == device or one.ndim == 0 for one in loose):
+        for one in modules:
+            one.to(device)
     return classifier

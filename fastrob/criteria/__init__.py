@@ -1,13 +1,15 @@
 """Criteria that judge a ranking of features."""
 
 from fastrob.criteria.curve import HIGHER_IS_BETTER, ROBUSTNESS_CRITERIA, Curve, Settings
-from fastrob.criteria.evaluate import DEFAULT_FRACTIONS, evaluate, evaluate_together
+from fastrob.criteria.evaluate import evaluate, evaluate_together
+from fastrob.criteria.judge import DEFAULT_FRACTIONS, Judge
 
 __all__ = [
     "DEFAULT_FRACTIONS",
     "HIGHER_IS_BETTER",
     "ROBUSTNESS_CRITERIA",
     "Curve",
+    "Judge",
     "Settings",
     "evaluate",
     "evaluate_together",

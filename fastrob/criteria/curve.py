@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from fastrob.solver import Solver
+from fastrob.solver import SolverSettings
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,7 +24,7 @@ class Settings:
     pool: str | None
     contrast: tuple[int, ...] | None
     norm: float | None = None
-    solver: Solver | None = None
+    solver: SolverSettings | None = None
     reference: str | None = None
     draws: int | None = None
     output: str | None = None

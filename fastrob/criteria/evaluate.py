@@ -4,20 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from fastrob.checks import one_of, whole_number
-from fastrob.criteria.curve import HIGHER_IS_BETTER, ROBUSTNESS_CRITERIA, Curve, Settings
-from fastrob.criteria.judge import failure_cap, judge
-from fastrob.criteria.ranking import checked_fractions, counts_of, feature_scores, ranks_of
-from fastrob.criteria.removal import OUTPUTS, Reference, removal_values
+from fastrob.checks import one_of
+from fastrob.criteria.curve import HIGHER_IS_BETTER, Curve
+from fastrob.criteria.judge import DEFAULT_FRACTIONS, Judge
+from fastrob.criteria.ranking import feature_scores
 from fastrob.model import Classifier
-from fastrob.solver import Search, Solver, open_problem
-from fastrob.solver.settings import checked_solver
-
-DEFAULT_FRACTIONS = tuple(percent / 100 for percent in range(5, 50, 5))
-# A loose search flatters sufficiency, and most of all a ranking that was built to block the easy flips.
-JUDGES = {"necessity": Search(effort=2), "sufficiency": Search(effort=8)}
+from fastrob.solver import SolverSettings, open_problem
 
 
 def evaluate(
@@ -30,7 +22,7 @@ def evaluate(
     pool: str | None = None,
     norm: float = 2,
     contrast: Any = None,
-    solver: Solver | None = None,
+    solver: SolverSettings | None = None,
     reference: Any = None,
     draws: int = 4,
     output: str = "logit",
@@ -54,23 +46,9 @@ def evaluate(
         draws: how many times a random reference is drawn.
         output: "logit" or "probability", for insertion and deletion.
     """
-    (curve,) = evaluate_together(
-        classifier,
-        x,
-        [scores],
-        criterion,
-        fractions=fractions,
-        pools=[pool],
-        norm=norm,
-        contrast=contrast,
-        solver=solver,
-        reference=reference,
-        draws=draws,
-        output=output,
-        seed=seed,
-        chunk_size=chunk_size,
-    )
-    return curve
+    question = {"norm": norm, "contrast": contrast, "seed": seed, "chunk_size": chunk_size}
+    judge = Judge(fractions, solver, reference, draws, output)
+    return evaluate_together(classifier, x, [scores], criterion, pools=[pool], **question, **vars(judge))[0]  # type: ignore[arg-type]
 
 
 def evaluate_together(
@@ -79,59 +57,14 @@ def evaluate_together(
     scores: Sequence[Any],
     criterion: str,
     *,
-    fractions: Any = DEFAULT_FRACTIONS,
     pools: Sequence[str | None] | None = None,
-    norm: float = 2,
-    contrast: Any = None,
-    solver: Solver | None = None,
-    reference: Any = None,
-    draws: int = 4,
-    output: str = "logit",
-    seed: int = 0,
-    chunk_size: int | None = None,
+    **keywords: Any,
 ) -> list[Curve]:
     """`evaluate` for several rankings, which share one cap, and witnesses where their masks allow."""
-    by_robustness = one_of("criterion", criterion, HIGHER_IS_BETTER) in ROBUSTNESS_CRITERIA
-    grid, pools = checked_fractions(fractions), pools or [None] * len(scores)
-    solver = checked_solver(solver, JUDGES.get(criterion, Search()))
-    one_of("output", output, OUTPUTS)
-    whole_number("draws", draws, least=1, most=1000)
-    with open_problem(
-        classifier, x, norm=norm, contrast=contrast, seed=seed, chunk_size=chunk_size
-    ) as problem:
-        space = problem.space
-        ranks = torch.stack(
-            [
-                ranks_of(feature_scores(space, one, pool), space.counted, seed)
-                for one, pool in zip(scores, pools, strict=True)
-            ]
-        )
-        problem.need_answerable()
-        if not space.counted.any(1).all():
-            row = int((~space.counted.any(1)).nonzero()[0])
-            raise ValueError(f"input {row} is wholly frozen, so it has no features to rank")
-        counts = counts_of(grid, space.counted)
-        settings = Settings(
-            seed, None, None if problem.contrast is None else tuple(problem.contrast.tolist())
-        )
-        if by_robustness:
-            epsilon, gradients = judge(problem, ranks, counts, criterion, solver)
-            capped = epsilon.isinf()
-            largest_mask = counts[:, -1] if criterion == "necessity" else space.counted.sum(1) - counts[:, 0]
-            cap = failure_cap(problem, problem.session.everyone, largest_mask).maximum(
-                epsilon.masked_fill(capped, 0).amax((0, 2))
-            )
-            values = epsilon.minimum(cap[:, None])
-            settings = replace(settings, norm=problem.norm, solver=solver)
-        else:
-            removed = Reference(problem.session, reference, draws, seed)
-            values = torch.stack(
-                [removal_values(problem, one, counts, criterion, removed, output) for one in ranks]
-            )
-            cap, capped = None, torch.zeros_like(values, dtype=torch.bool)
-            gradients = counts.new_zeros(values.shape[:2])
-            settings = replace(settings, reference=removed.name, draws=removed.draws, output=output)
-    return [
-        Curve(criterion, grid, counts, values[i], capped[i], cap, gradients[i], replace(settings, pool=pool))
-        for i, pool in enumerate(pools)
-    ]
+    one_of("criterion", criterion, HIGHER_IS_BETTER)
+    judge = Judge(**{name: keywords.pop(name) for name in vars(Judge()).keys() & keywords})
+    pools = pools or [None] * len(scores)
+    with open_problem(classifier, x, **keywords) as problem:
+        features = [feature_scores(problem.space, *given) for given in zip(scores, pools, strict=True)]
+        curves = zip(judge.curves(problem, features, criterion), pools, strict=True)
+        return [replace(curve, settings=replace(curve.settings, pool=pool)) for curve, pool in curves]

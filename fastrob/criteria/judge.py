@@ -1,148 +1,76 @@
-"""Necessity and sufficiency: epsilon along rankings, searched hard enough not to flatter any of them."""
+"""The settings that all rankings are judged by."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastrob.model.space import rows_of
-from fastrob.progress import progress
-from fastrob.solver import Jobs, Problem, Search, Solver, solve
+from fastrob.checks import one_of, refuse_inputs, whole_number
+from fastrob.criteria.caps import failure_cap, mask_sizes
+from fastrob.criteria.curve import HIGHER_IS_BETTER, ROBUSTNESS_CRITERIA, Curve, Settings
+from fastrob.criteria.epsilons import epsilons
+from fastrob.criteria.ranking import checked_fractions, counts_of, ranks_of
+from fastrob.criteria.removal import OUTPUTS, Reference, removal_values
+from fastrob.solver import Problem, Search, SolverSettings
+from fastrob.solver.settings import checked_solver
 
-# Witnesses are held for one block of inputs at a time.
-_BLOCK_ELEMENTS = 2**25
-# A witness spreads one grid point a sweep; later sweeps start only from those that gained this share.
-_SWEEPS = 4
-_WORTH_SPREADING = 0.005
-# Keeps the judge's noisy starts apart from an explainer's.
-_SALT = 2**20
-# Without bounds no norm is the largest, and a failure counts as this many times the unmasked epsilon.
-_UNBOUNDED_CAP = 30
-
-
-def judge(
-    problem: Problem, ranks: Tensor, counts: Tensor, criterion: str, solver: Solver
-) -> tuple[Tensor, Tensor]:
-    """For M rankings (M, B, F) and counts (B, G): epsilon (M, B, G), inf on failure, and gradients (M, B)."""
-    methods, (inputs, points) = len(ranks), counts.shape
-    epsilon = problem.space.x.new_empty(methods, inputs, points)
-    gradients = counts.new_empty(methods, inputs)
-    size = max(1, _BLOCK_ELEMENTS // (methods * points * problem.space.x.shape[1]))
-    with progress(epsilon.numel(), criterion) as advance:
-        for owners in problem.session.everyone.split(size)[:inputs]:
-            block = _Block(problem, owners, ranks[:, owners], counts[owners], criterion == "necessity")
-            block.search(solver, advance)
-            epsilon[:, owners] = block.shared().view(methods, len(owners), points)
-            gradients[:, owners] = block.gradients.view(methods, len(owners), points).sum(2)
-    return epsilon, gradients
+DEFAULT_FRACTIONS = tuple(percent / 100 for percent in range(5, 50, 5))
+# A loose search flatters sufficiency, and most of all a ranking that was built to block the easy flips.
+_SOLVERS = {"necessity": Search(effort=2), "sufficiency": Search(effort=8)}
 
 
-class _Block:
-    """A cell is one ranking of one input at one grid point; cells are numbered in that order."""
+@dataclass(frozen=True, eq=False)
+class Judge:
+    """`evaluate` describes the fields."""
 
-    def __init__(
-        self, problem: Problem, owners: Tensor, ranks: Tensor, counts: Tensor, frees_top: bool
-    ) -> None:
-        self._problem, self._ranks, self._counts, self._frees_top = problem, ranks, counts, frees_top
-        self._points = counts.shape[1]
-        cells = torch.arange(len(ranks) * counts.numel(), device=counts.device)
-        self._curve, self._point = cells // self._points, cells % self._points
-        self._local = self._curve % len(owners)
-        self._source, self._count = owners[self._local], counts[self._local, self._point]
-        # Short inputs repeat a count along the grid; `shared` hands the answer on.
-        self._cells = cells[(self._point == 0) | (self._count != self._count.roll(1))]
-        self._witness = problem.space.x[self._source]
-        self._epsilon = self._witness.new_full((len(cells),), math.inf)
-        self._rival = torch.full_like(cells, -1)
-        self.gradients = torch.zeros_like(cells)
+    fractions: Any = DEFAULT_FRACTIONS
+    solver: SolverSettings | None = None
+    reference: Any = None
+    draws: int = 4
+    output: str = "logit"
 
-    def search(self, solver: Solver, advance: Callable[[int], object]) -> None:
-        cells = self._cells
-        advance(len(self._epsilon) - len(cells))
-        news = self._solve(cells, None, solver, advance)
-        if not isinstance(solver, Search):
-            return
-        neighbours = self._curve[cells[:-1]] == self._curve[cells[1:]]
-        before, after = cells[:-1][neighbours], cells[1:][neighbours]
-        givers, takers = torch.cat([before, after]), torch.cat([after, before])
-        for _ in range(min(_SWEEPS, math.ceil(solver.effort))):
-            asked = news[givers]
-            news = self._solve(takers[asked], givers[asked], solver, lambda count: None)
+    def __post_init__(self) -> None:
+        checked_fractions(self.fractions)
+        checked_solver(self.solver)
+        whole_number("draws", self.draws, least=1, most=1000)
+        one_of("output", self.output, OUTPUTS)
 
-    def _solve(
-        self, cells: Tensor, givers: Tensor | None, solver: Solver, advance: Callable[[int], object]
-    ) -> Tensor:
-        """Solves cells, afresh or from the givers' witnesses. Returns a flag for each cell that gained."""
-        ranks, before = self._ranks.flatten(0, 1), self._epsilon.clone()
-        # Starts are read as jobs load, so they come from a copy that this sweep's answers cannot reach.
-        starts = None if givers is None else self._witness.clone()
+    def solver_for(self, criterion: str) -> SolverSettings:
+        return self.solver or _SOLVERS[criterion]
 
-        def masks(ids: Tensor) -> Tensor:
-            return (ranks[self._curve[cells[ids]]] < self._count[cells[ids], None]) == self._frees_top
-
-        jobs = Jobs(
-            self._source[cells],
-            masks,
-            None if givers is None or starts is None else lambda ids: starts[givers[ids]],
-            None if givers is None or self._problem.contrast is not None else self._rival[givers],
-            _SALT + self._point[cells],
-        )
-        for solved in solve(self._problem, jobs, solver):
-            done = cells[solved.ids]
-            self.gradients.index_add_(0, done, solved.gradients)
-            self._epsilon.scatter_reduce_(0, done, solved.epsilon, "amin")
-            # A cell can finish twice in one batch; of equally good answers the last is kept, whole.
-            best = (solved.epsilon == self._epsilon[done]).nonzero()[:, 0]
-            winner = torch.full_like(self._rival, -1).scatter_reduce_(0, done[best], best, "amax")
-            rows = winner[winner >= 0]
-            self._witness[done[rows]], self._rival[done[rows]] = solved.witness[rows], solved.reached[rows]
-            advance(len(done))
-        return self._epsilon < before * (1 - _WORTH_SPREADING)
-
-    def shared(self) -> Tensor:
-        """Each cell's least epsilon over the witnesses that its mask allows, from any ranking."""
-        space = self._problem.space
-        methods, inputs, features = self._ranks.shape
-        moved = space.pool((self._witness != space.x[self._source]).float(), self._source, "amax") > 0
-        moved = moved.view(methods, inputs, self._points, features)
-        epsilon, counts = self._epsilon.view(methods, inputs, self._points, 1), self._counts[:, None]
-        least = []
-        for ranks in self._ranks.int()[:, :, None]:
-            if self._frees_top:
-                allowed = ranks.where(moved, -1).amax(3, keepdim=True) < counts
-            else:
-                allowed = ranks.where(moved, features).amin(3, keepdim=True) >= counts
-            least.append(epsilon.where(allowed, math.inf).amin((0, 2)))
-        return torch.stack(least)
-
-
-def largest_norms(problem: Problem, sizes: Tensor) -> Tensor:
-    """(B, G) the largest norm that any `sizes` (B, G) features allow within bounds; inf without bounds."""
-    space, norm = problem.space, problem.norm
-    norms = []
-    for source in problem.session.everyone.split(max(1, _BLOCK_ELEMENTS // space.x.shape[1])):
-        x = space.x[source]
-        room = (
-            (rows_of(space.upper, source) - x).maximum(x - rows_of(space.lower, source)) / space.scale
-        ).double()
-        shares = space.pool(room, source, "amax") if norm == math.inf else space.pool(room**norm, source)
-        shares = shares.sort(descending=True).values
-        totals = shares[:, :1].expand_as(shares) if norm == math.inf else shares.cumsum(1) ** (1 / norm)
-        norms.append(totals.gather(1, sizes[source].clamp(min=1) - 1))
-    return torch.cat(norms).to(space.x.dtype)
-
-
-def failure_cap(problem: Problem, owners: Tensor, size: Tensor) -> Tensor:
-    """What a failure counts as for inputs `owners` (k,), among masks of up to `size` (k,) features."""
-    space = problem.space
-    sizes = torch.ones_like(problem.session.everyone).index_put_((owners,), size)
-    cap = largest_norms(problem, sizes[:, None])[owners, 0]
-    unbounded = cap.isinf().nonzero()[:, 0]
-    source = owners[unbounded]
-    for solved in solve(problem, Jobs(source, lambda ids: space.counted[source[ids]]), Search()):
-        # An input that nothing flips has only its own size to go by.
-        own_size = space.distance(torch.zeros_like(solved.witness), source[solved.ids], problem.norm)
-        unit = solved.epsilon.where(solved.epsilon.isfinite(), own_size.clamp(min=1))
-        cap[unbounded[solved.ids]] = _UNBOUNDED_CAP * unit
-    return cap
+    def curves(self, problem: Problem, scores: Sequence[Tensor], criterion: str) -> list[Curve]:
+        """For rankings by `scores`, each (B, F). They share one cap, and witnesses where masks allow."""
+        space, grid, contrast = problem.space, checked_fractions(self.fractions), problem.goal.contrast
+        problem.need_answerable()
+        refuse_inputs(~space.counted.any(1), "is wholly frozen, so it has no features to rank")
+        ranks = torch.stack([ranks_of(one, space.counted, problem.seed) for one in scores])
+        counts = counts_of(grid, space.counted)
+        asked = problem.seed, None, None if contrast is None else tuple(contrast.tolist())
+        if one_of("criterion", criterion, HIGHER_IS_BETTER) in ROBUSTNESS_CRITERIA:
+            solver = self.solver_for(criterion)
+            values, gradients = epsilons(problem, ranks, counts, criterion, solver)
+            capped, largest = values.isinf(), mask_sizes(problem, counts, criterion).amax(1)
+            cap = failure_cap(problem, space.everyone, largest).maximum(
+                values.masked_fill(capped, 0).amax((0, 2))
+            )
+            values, settings = (
+                values.minimum(cap[:, None]),
+                Settings(*asked, norm=problem.norm, solver=solver),
+            )
+        else:
+            removed = Reference(problem, self.reference, self.draws, problem.seed)
+            values = torch.stack(
+                [removal_values(problem, one, counts, criterion, removed, self.output) for one in ranks]
+            )
+            cap, capped, gradients = (
+                None,
+                torch.zeros_like(values, dtype=torch.bool),
+                counts.new_zeros(values.shape[:2]),
+            )
+            settings = Settings(*asked, reference=removed.name, draws=removed.draws, output=self.output)
+        return [
+            Curve(criterion, grid, counts, values[i], capped[i], cap, gradients[i], settings)
+            for i in range(len(ranks))
+        ]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrob.checks import as_tensor, generator, one_of
+from fastrob.checks import as_tensor, generator, one_of, refuse_inputs
 from fastrob.model import Space
 
 # name: (whether to take magnitudes first, the reduction)
@@ -22,8 +22,7 @@ POOLS = {
 def pooled(space: Space, elements: Tensor, pool: str) -> Tensor:
     """Scores of elements (B, n) as scores of features (B, F)."""
     magnitudes, reduction = POOLS[one_of("pool", pool, POOLS)]
-    everyone = torch.arange(len(space), device=space.device)
-    return space.pool(elements.abs() if magnitudes else elements, everyone, reduction)
+    return space.pool(elements.abs() if magnitudes else elements, space.everyone, reduction)
 
 
 def feature_scores(space: Space, scores: Any, pool: str | None) -> Tensor:
@@ -36,11 +35,8 @@ def feature_scores(space: Space, scores: Any, pool: str | None) -> Tensor:
     if shape != (features if pool is None else elements):
         raise ValueError(_wrong_shape(shape, features, elements, pool))
     values = values.cpu().double().flatten(1).to(space.device)
-    if pool is not None:
-        values = pooled(space, values, pool) if not values.isnan().any() else values
-    if values.isnan().any():
-        raise ValueError(f"scores hold NaN, first for input {int(values.isnan().any(1).nonzero()[0])}")
-    return values
+    refuse_inputs(values.isnan(), "has scores that hold NaN")
+    return values if pool is None else pooled(space, values, pool)
 
 
 def _wrong_shape(

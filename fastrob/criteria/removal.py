@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrob.checks import as_tensor, generator, one_of
-from fastrob.model import Session
+from fastrob.checks import as_tensor, generator, one_of, refuse_inputs
 from fastrob.model.space import flatten_like_input, rows_of
 from fastrob.progress import progress
 from fastrob.solver import Problem
@@ -22,11 +21,11 @@ class Reference:
     Every input and every method meets the same draws.
     """
 
-    def __init__(self, session: Session, reference: Any, draws: int, seed: int) -> None:
-        space = self._space = session.space
+    def __init__(self, problem: Problem, reference: Any, draws: int, seed: int) -> None:
+        space = self._space = problem.space
         n, random = space.x.shape[1], generator(seed)
         bounded = bool(((space.upper - space.lower).isfinite() | ~space.movable).all())
-        own = session.classifier.references(session.batch, draws, random) if reference is None else None
+        own = problem.classifier.references(problem.batch, draws, random) if reference is None else None
         self._shares: Tensor | None = None  # (draws, n) of the way from the lower bound to the upper
         if own is not None:
             self.name, self._values = "classifier", own.to(space.x).view(len(own), 1, n)
@@ -60,36 +59,28 @@ class Reference:
         )
 
 
-def class_score(problem: Problem, logits: Tensor, source: Tensor, output: str = "logit") -> Tensor:
-    """(k,) the explained class's logit or probability, less the contrast class's if there is one."""
-    scores = logits.softmax(1) if output == "probability" else logits
-    score = scores.gather(1, problem.session.label[source, None])[:, 0]
-    return (
-        score if problem.contrast is None else score - scores.gather(1, problem.contrast[source, None])[:, 0]
-    )
-
-
 def removal_values(
     problem: Problem, ranks: Tensor, counts: Tensor, criterion: str, reference: Reference, output: str
 ) -> Tensor:
     """(B, G) for ranks (B, F) and counts (B, G), averaged over the reference's draws."""
-    session, space = problem.session, problem.space
+    space = problem.space
     inputs, points = counts.shape
     values = space.x.new_empty(inputs * points * reference.draws)
     ranks, counts = ranks.int(), counts.int()
     with progress(len(values), criterion) as advance:
-        for rows in torch.arange(len(values), device=space.device).split(session.chunk)[: len(values)]:
+        for rows in torch.arange(len(values), device=space.device).split(problem.model.chunk)[: len(values)]:
             pair, draw = rows // reference.draws, rows % reference.draws
             source, point = pair // points, pair % points
             on_top = space.spread(ranks[source] < counts[source, point, None], source)
             kept, removed = space.x[source], reference(source, draw)
             mixed = kept.where(on_top, removed) if criterion == "insertion" else removed.where(on_top, kept)
-            values[rows] = class_score(problem, session.logits(mixed, source), source, output)
+            logits = problem.logits(mixed, source)
+            values[rows] = problem.goal.score(
+                logits.softmax(1) if output == "probability" else logits, source
+            )
             advance(len(rows))
     values = values.view(inputs, points, reference.draws).mean(2)
-    if not values.isfinite().all():
-        row = int((~values.isfinite()).any(1).nonzero()[0])
-        raise ValueError(
-            f"the model returns NaN or infinity for input {row} at reference {reference.name!r}; pick another"
-        )
+    refuse_inputs(
+        ~values.isfinite(), f"makes the model return NaN or infinity at reference {reference.name!r}"
+    )
     return values

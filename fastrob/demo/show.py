@@ -22,13 +22,15 @@ _SHOWN_FRACTION = 0.1
 _SIGNATURE = {"Software": "fastrob demo"}
 
 
-def run(out: Path, digits: int, say: Callable[[str], object] = print) -> dict[str, list[Curve]]:
+def run(
+    out: Path, digits: int, device: torch.device, say: Callable[[str], object] = print
+) -> dict[str, list[Curve]]:
     """Returns, for each criterion, the curves of Greedy-AS, Grad and Random."""
     began = time.perf_counter()
     x, _ = assets.digits(digits)
     maps_file, curves_file = _free_path(out / "maps.png"), _free_path(out / "curves.png")
     out.mkdir(parents=True, exist_ok=True)
-    classifier = Classifier(assets.network(), bounds=(0, 1))
+    classifier = Classifier(assets.network().to(device), bounds=(0, 1))
 
     say(f"Explaining {digits} MNIST digits that the network was not trained on.")
     baselines = [explain(classifier, x, method) for method in _METHODS[1:]]

@@ -1,14 +1,13 @@
 """Explains predictions by a named method."""
 
-from dataclasses import fields
 from typing import Any
 
-from fastrob.checks import one_of
+from fastrob.checks import one_of, refuse_inputs
 from fastrob.explainers.explanation import Explanation
 from fastrob.explainers.methods import METHODS
 from fastrob.explainers.options import Options
 from fastrob.model import Classifier
-from fastrob.solver import Solver, open_problem
+from fastrob.solver import Problem, SolverSettings, open_problem
 
 
 def explain(
@@ -23,7 +22,7 @@ def explain(
     budget: int | None = None,
     rounds: int | None = None,
     subsets: int | None = None,
-    solver: Solver | None = None,
+    solver: SolverSettings | None = None,
     samples: int | None = None,
     reference: Any = None,
     background: Any = None,
@@ -51,40 +50,32 @@ def explain(
         background: inputs to draw references from, for "eg" and "anchor".
         pool: how a baseline's scores per element become scores per group, as for `evaluate`.
     """
-    chosen = METHODS[one_of("method", method, METHODS)]
     options = Options(
         criterion, estimator, budget, rounds, subsets, solver, samples, reference, background, pool
     )
-    for name in (one.name for one in fields(options)):
-        if name not in ("criterion", *chosen.options) and getattr(options, name) is not None:
-            raise ValueError(
-                f"{method!r} takes no {name}; its options are {', '.join(chosen.options) or 'none'}"
-            )
-    if contrast is not None and not chosen.contrastive:
-        raise ValueError(f"{method!r} does not look at the classes, so it takes no contrast; leave it out")
+    check_options(method, options, contrast)
     with open_problem(
         classifier, x, norm=norm, contrast=contrast, seed=seed, chunk_size=chunk_size
     ) as problem:
-        session, space = problem.session, problem.space
-        problem.need_answerable()
-        scores = (
-            chosen.run(problem, options) if space.counted.any() else space.x.new_zeros(space.counted.shape)
-        )
-        scores = scores.where(space.counted, 0)
-        if not scores.isfinite().all():
-            row = int((~scores.isfinite()).any(1).nonzero()[0])
-            raise ValueError(
-                f"{method!r} met NaN or infinity in the model's output or gradient for input {row}"
-            )
-        return Explanation(
-            scores.reshape(len(space), *space.feature_shape),
-            method,
-            session.label,
-            problem.contrast,
-            criterion if chosen.optimises else None,
-            session.gradients / max(1, len(space)),
-            seed,
-            classifier=classifier,
-            batch=session.batch,
-            space=space,
-        )
+        return explained(problem, method, options)
+
+
+def check_options(method: str, options: Options, contrast: Any) -> None:
+    known = METHODS[one_of("method", method, METHODS)].options
+    for name, value in vars(options).items():
+        if value is not None and name not in ("criterion", *known):
+            raise ValueError(f"{method!r} takes no {name}; its options are {', '.join(known) or 'none'}")
+    if contrast is not None and not METHODS[method].contrastive:
+        raise ValueError(f"{method!r} does not look at the classes, so it takes no contrast; leave it out")
+
+
+def explained(problem: Problem, method: str, options: Options) -> Explanation:
+    chosen, space, before = METHODS[method], problem.space, problem.model.gradients
+    problem.need_answerable()
+    scores = chosen.run(problem, options) if space.counted.any() else space.x.new_zeros(space.counted.shape)
+    scores = scores.where(space.counted, 0)
+    refuse_inputs(
+        ~scores.isfinite(), f"leads {method!r} to NaN or infinity in the model's output or gradient"
+    )
+    gradients = (problem.model.gradients - before) / max(1, len(space))
+    return Explanation.of(problem, scores, method, options.criterion if chosen.optimises else None, gradients)

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from fastrob.checks import whole_number
 from fastrob.criteria.ranking import ranks_of
 from fastrob.model import Batch, Classifier, Space
+from fastrob.solver import Problem
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -39,9 +40,20 @@ class Explanation:
     criterion: str | None
     gradients: float
     seed: int
-    classifier: Classifier = field(kw_only=True)
-    batch: Batch = field(kw_only=True)
-    space: Space = field(kw_only=True)
+    classifier: Classifier
+    batch: Batch
+    space: Space
+
+    @classmethod
+    def of(
+        cls, problem: Problem, scores: Tensor, method: str, criterion: str | None, gradients: float
+    ) -> Self:
+        goal, space = problem.goal, problem.space
+        shaped, context = (
+            scores.reshape(len(space), *space.feature_shape),
+            (problem.classifier, problem.batch, space),
+        )
+        return cls(shaped, method, goal.label, goal.contrast, criterion, gradients, problem.seed, *context)
 
     def ranks(self) -> Tensor:
         """(inputs, features) each feature's place from 0, as `evaluate` orders them with this seed."""

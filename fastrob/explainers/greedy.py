@@ -1,25 +1,23 @@
 """The Greedy family (Hsieh et al., ICLR 2021): add the features that improve epsilon most, round by round."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from fastrob.criteria.ranking import ranks_of
-from fastrob.explainers.blocking import BlockingGains
-from fastrob.explainers.narrowing import NarrowingGains
+from fastrob.explainers.attacks import Attacker
+from fastrob.explainers.elimination import backward_elimination, schedule_for
 from fastrob.explainers.options import Options
+from fastrob.explainers.pool import AttackPool
 from fastrob.explainers.sampled import PairedGains, RegressionGains
 from fastrob.progress import progress
 from fastrob.solver import Problem
-from fastrob.solver.solve import Discrete
 
 # From the chosen features (B, F) to what adding each other one would gain (B, F).
 Gains = Callable[[Tensor], Tensor]
-# From some inputs (B,) and the number of features that each has, to their gains and the number of rounds.
-Estimator = Callable[[Tensor, int], tuple[Gains, int]]
 
 # The rounds cover the default grid; the features beyond it follow in the order of the last round's gains.
 CHOSEN_SHARE = 0.45
@@ -32,71 +30,70 @@ _LEAST_PER_ROUND = 25  # gradients: one scout and two refreshed attacks
 _BLOCK_ELEMENTS = 2**16
 
 
-def greedy_order(
-    counted: Tensor, gains_of: Gains, rounds: int, seed: int, advance: Callable[[], object]
-) -> Tensor:
-    """Scores (B, F) from 1 for the first feature chosen, down to just above 0."""
+def forward_selection(counted: Tensor, gains_of: Gains, rounds: int, seed: int) -> Tensor:
+    """(B, F) each feature's place, from 0 for the first one chosen."""
     features = counted.sum(1, keepdim=True)
     chosen, places = torch.zeros_like(counted), torch.zeros_like(counted, dtype=torch.int64)
-    for done in range(1, rounds + 1):
-        next_up = chosen.sum(1, keepdim=True) + ranks_of(gains_of(chosen), counted & ~chosen, seed)
-        places = places.where(chosen, next_up)
-        chosen = places < (features * (CHOSEN_SHARE * done / rounds)).round().clamp(min=done)
-        advance()
-    return 1 - places / features
+    with progress(rounds, "explain", "round") as advance:
+        for done in range(1, rounds + 1):
+            next_up = chosen.sum(1, keepdim=True) + ranks_of(gains_of(chosen), counted & ~chosen, seed)
+            places = places.where(chosen, next_up)
+            chosen = places < (features * (CHOSEN_SHARE * done / rounds)).round().clamp(min=done)
+            advance(1)
+    return places
 
 
 def greedy_as(problem: Problem, options: Options) -> Tensor:
     """Gains are expected marginal contributions, so features that only matter together are seen."""
     # Prices come from a relaxation, in which a tenth of a switch of category looks cheap.
-    estimator = options.estimator or (
-        "paired" if isinstance(problem.session.classifier, Discrete) else "dual"
-    )
+    estimator = options.estimator or ("dual" if problem.classifier.variables is None else "paired")
     for name in ("subsets", "solver") if estimator == "dual" else ("budget",):
         if getattr(options, name) is not None:
             raise ValueError(f"{name} is not an option of estimator={estimator!r}")
     if estimator == "dual":
-        return _ranked(problem, partial(_dual, problem, options))
+        return _in_blocks(problem, partial(_by_prices, problem, options))
     paired = partial(PairedGains, subsets=options.subsets or _PAIRED_SUBSETS)
-    gains = paired if estimator == "paired" else RegressionGains
-    return _ranked(problem, _sampled(problem, options, partial(gains, inclusion=_PAPER_INCLUSION)))
+    gains = partial(paired if estimator == "paired" else RegressionGains, inclusion=_PAPER_INCLUSION)
+    return _in_blocks(problem, partial(_by_subsets, problem, options, gains))
 
 
 def greedy(problem: Problem, options: Options) -> Tensor:
     """Gains are those of adding each feature alone."""
-    return _ranked(problem, _sampled(problem, options, partial(PairedGains, subsets=1)))
+    return _in_blocks(problem, partial(_by_subsets, problem, options, partial(PairedGains, subsets=1)))
 
 
 def banzhaf(problem: Problem, options: Options) -> Tensor:
     """The weights of one regression, over subsets that hold each feature with probability one half."""
-    gains = RegressionGains(problem, options, problem.session.everyone, 0.5)
+    gains = RegressionGains(problem, options, problem.space.everyone, 0.5)
     return gains(torch.zeros_like(problem.space.counted)).to(problem.space.x.dtype)
 
 
-def _sampled(
-    problem: Problem, options: Options, gains: Callable[[Problem, Options, Tensor], Gains]
-) -> Estimator:
-    return lambda owners, features: (
-        gains(problem, options, owners),
-        _rounds(options.rounds or _PAPER_ROUNDS, features),
+def _by_subsets(
+    problem: Problem, options: Options, gains: Callable[..., Gains], owners: Tensor, features: int
+) -> Tensor:
+    rounds = _rounds(options.rounds or _PAPER_ROUNDS, features)
+    return forward_selection(
+        problem.space.counted[owners], gains(problem, options, owners), rounds, problem.seed
     )
 
 
-def _dual(problem: Problem, options: Options, owners: Tensor, features: int) -> tuple[Gains, int]:
+def _by_prices(problem: Problem, options: Options, owners: Tensor, features: int) -> Tensor:
     budget = options.budget or default_budget(problem, features)
     if not LEAST_BUDGET <= budget <= MOST_BUDGET:
         raise ValueError(f"budget must be from {LEAST_BUDGET} to {MOST_BUDGET:,} gradients, not {budget:,}")
+    attacker, counted = Attacker(problem, owners), problem.space.counted[owners]
     if options.criterion == "necessity":
-        return NarrowingGains(problem, owners, budget, options.rounds), 1
-    necessity = NarrowingGains(problem, owners, budget // 3) if options.criterion == "both" else None
-    budget -= necessity.cost if necessity else 0
+        shares = backward_elimination(attacker, schedule_for(problem, features, budget, options.rounds))
+        return ranks_of(shares, counted, problem.seed)
+    necessity: Tensor | float = 0.0
+    if options.criterion == "both":
+        schedule = schedule_for(problem, features, budget // 3)
+        necessity, budget = backward_elimination(attacker, schedule), budget - schedule.cost
     # More rounds and a larger pool pay about equally.
     rounds = _rounds(min(options.rounds or round(0.75 * budget**0.5), budget // _LEAST_PER_ROUND), features)
-    sufficiency = BlockingGains(problem, owners, budget, rounds)
-    if necessity is None:
-        return sufficiency, rounds
+    sufficiency = AttackPool(attacker, budget // rounds)
     # Both are shares of epsilon, so they add.
-    return lambda chosen: necessity(chosen) + sufficiency(chosen), rounds
+    return forward_selection(counted, lambda chosen: necessity + sufficiency(chosen), rounds, problem.seed)
 
 
 def default_budget(problem: Problem, features: int) -> int:
@@ -108,24 +105,18 @@ def _rounds(wanted: int, features: int) -> int:
     return max(1, min(wanted, round(CHOSEN_SHARE * features)))
 
 
-def _ranked(problem: Problem, estimator: Estimator) -> Tensor:
-    space = problem.space
+def _in_blocks(problem: Problem, places_of: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """Scores from 1 down. Inputs with equally many features go together, and so take equal rounds."""
+    space, counts = problem.space, problem.space.counted.sum(1)
+    size = max(math.ceil(problem.model.chunk / 8), _BLOCK_ELEMENTS // space.x.shape[1])
+    blocks = [
+        (owners, features)
+        for features in counts[counts > 0].unique().tolist()
+        for owners in (counts == features).nonzero()[:, 0].split(size)
+    ]
     scores = space.x.new_zeros(space.counted.shape)
-    with progress(len(space), "explain", "input") as advance:
-        for owners, features in _blocks(problem):
-            gains, rounds = estimator(owners, features)
-            tick = partial(advance, len(owners) / rounds)
-            scores[owners] = greedy_order(space.counted[owners], gains, rounds, problem.seed, tick).to(
-                scores.dtype
-            )
+    with progress(len(blocks), "explain", "block", alone=False) as advance:
+        for owners, features in blocks:
+            scores[owners] = (1 - places_of(owners, features) / features).to(scores.dtype)
+            advance(1)
     return scores
-
-
-def _blocks(problem: Problem) -> Iterator[tuple[Tensor, int]]:
-    """Inputs with equally many features go together, so that none changes another's rounds."""
-    space = problem.space
-    size = max(math.ceil(problem.session.chunk / 8), _BLOCK_ELEMENTS // space.x.shape[1])
-    counts = space.counted.sum(1)
-    for features in counts[counts > 0].unique().tolist():
-        for owners in (counts == features).nonzero()[:, 0].split(size):
-            yield owners, features

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastrob.checks import one_of, whole_number
 from fastrob.criteria.ranking import POOLS
-from fastrob.solver import Search, Solver
+from fastrob.solver import SolverSettings
 from fastrob.solver.settings import checked_solver
 
 CRITERIA = ("necessity", "sufficiency", "both")
@@ -21,7 +21,7 @@ class Options:
     budget: int | None = None
     rounds: int | None = None
     subsets: int | None = None
-    solver: Solver | None = None
+    solver: SolverSettings | None = None
     samples: int | None = None
     reference: Any = None
     background: Any = None
@@ -29,7 +29,7 @@ class Options:
 
     def __post_init__(self) -> None:
         one_of("criterion", self.criterion, CRITERIA)
-        checked_solver(self.solver, Search())
+        checked_solver(self.solver)
         for name, choices in (("estimator", ESTIMATORS), ("pool", tuple(POOLS))):
             if getattr(self, name) is not None:
                 one_of(name, getattr(self, name), choices)

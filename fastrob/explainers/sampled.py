@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fastrob.checks import generator
-from fastrob.criteria.judge import failure_cap
+from fastrob.criteria.caps import failure_cap
 from fastrob.explainers.options import Options
-from fastrob.solver import Jobs, Problem, Search, solve
+from fastrob.solver import Jobs, Problem, Search, solver_for
 
 MOST_FEATURES = 5000
 MOST_SUBSETS = 100_000
@@ -40,7 +40,7 @@ class _Worth:
             raise ValueError(
                 f"subsets is limited to {most:,} here, not {options.subsets:,}; use estimator='dual'"
             )
-        self._problem, self._solver = problem, options.solver or _QUICK
+        self._solver = solver_for(problem, options.solver or _QUICK)
         self._sides = {"necessity": [True], "sufficiency": [False], "both": [True, False]}[options.criterion]
         self._owners, self._cap = owners, failure_cap(problem, owners, features[owners])
 
@@ -49,7 +49,7 @@ class _Worth:
         for frees_set in self._sides:
             jobs = Jobs(self._owners[source], sets if frees_set else lambda ids: ~sets(ids))
             epsilon = torch.empty_like(worth)
-            for solved in solve(self._problem, jobs, self._solver):
+            for solved in self._solver.solve(jobs):
                 epsilon[solved.ids] = solved.epsilon
             cap = self._cap.scatter_reduce(0, source, epsilon.nan_to_num(posinf=0), "amax")
             worth += epsilon.minimum(cap[source]) * (-1 if frees_set else 1)

@@ -15,10 +15,11 @@ from torch import Tensor
 
 from fastrob.checks import as_tensor
 from fastrob.explainers import METHODS, explain
-from fastrob.model import Batch, Classifier, Shared, Space
-from fastrob.model.outputs import as_matrix, scores_of
-from fastrob.model.space import flatten_like_input, rows_of
+from fastrob.model import Batch, Classifier, Shared
+from fastrob.model.outputs import scores_of
+from fastrob.model.space import flatten_like_input
 from fastrob.solver import open_problem
+from fastrob.solver.goals import checked_classes
 
 UNSET: Any = object()  # None already means "unbounded".
 # Besides the Greedy family, the methods that score a boundary alike from both of its sides.
@@ -90,8 +91,8 @@ def questions(
     """Splits the inputs by how the prediction stands to the target. Each input is in one question."""
     whole = inputs.batch(classifier)
     with open_problem(classifier, whole, contrast=contrast) as problem:
-        label, classes = problem.session.label.cpu(), problem.session.classes
-        rival = None if problem.contrast is None else problem.contrast.cpu()
+        label, classes = problem.goal.label.cpu(), problem.goal.classes
+        rival = None if problem.goal.contrast is None else problem.goal.contrast.cpu()
     wanted = label if target is None or len(label) == 0 else _target_classes(target, len(label), classes)
     if rival is not None and (rival == wanted).any():
         row = int((rival == wanted).nonzero()[0])
@@ -118,7 +119,7 @@ def _duel(classifier: Classifier) -> Classifier:
     """The choice between two classes per row, for inputs where a third is on top."""
 
     def model(x: Tensor, pairs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        scores = as_matrix(scores_of(classifier.model(x, *args, **kwargs)), len(x))
+        scores = scores_of(classifier.model(x, *args, **kwargs), len(x))
         return scores.gather(1, pairs.to(scores.device))
 
     duel = copy.copy(classifier)
@@ -127,20 +128,9 @@ def _duel(classifier: Classifier) -> Classifier:
 
 
 def _target_classes(target: Any, inputs: int, classes: int) -> Tensor:
-    wanted = as_tensor("target", target).cpu()
-    if isinstance(target, tuple) or wanted.is_floating_point() or wanted.dtype == torch.bool:
-        seen = "a tuple" if isinstance(target, tuple) else wanted.dtype
-        raise TypeError(f"target must be a class number, or a list or tensor of them, not {seen}")
-    if wanted.shape not in ((), (1,), (inputs,)):
-        raise ValueError(
-            f"target must be one class or one for each of {inputs} inputs, not shape {tuple(wanted.shape)}"
-        )
-    wanted = wanted.long().expand(inputs)
-    if (wrong := (wanted < -classes) | (wanted >= classes)).any():
-        raise ValueError(
-            f"target {int(wanted[wrong][0])} is out of range: the classes are 0 to {classes - 1}"
-        )
-    return wanted % classes
+    if isinstance(target, tuple):
+        raise TypeError("target must be a class number, or a list or tensor of them, not a tuple")
+    return checked_classes("target", target, inputs, range(-classes, classes)).cpu() % classes
 
 
 def attributions(
@@ -163,11 +153,7 @@ def attributions(
             )
         goal = asked.contrast if METHODS[method].contrastive else contrast
         explained = explain(asked.classifier, asked.batch, method, contrast=goal, **options)
-        spread = _per_element(explained.space, explained.scores)
+        space = explained.space
+        spread = space.spread(explained.scores.flatten(1), space.everyone).where(space.movable, 0)
         result[asked.rows] = spread.to(result).view(len(spread), *x.shape[1:])
     return result
-
-
-def _per_element(space: Space, scores: Tensor) -> Tensor:
-    everyone = torch.arange(len(space), device=space.device)
-    return space.spread(scores.flatten(1), everyone).where(rows_of(space.movable, everyone), 0)

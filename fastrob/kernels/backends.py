@@ -4,14 +4,18 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from fastrob.kernels import _native, nvrtc
-from fastrob.kernels.geometry import Geometry, Grid, geometry_for
-from fastrob.kernels.records import Method
+from fastrob.kernels._native import Method
+from fastrob.kernels.geometry import geometry_for
+
+Records = npt.NDArray[np.void]
 
 
 @dataclass(frozen=True)
@@ -19,11 +23,11 @@ class Kernel:
     """The step for one row length, dtype and method.
 
     Attributes:
-        launch: takes the fields of `Launch` in csrc/records.h, and the number of slots.
+        launch: takes a `Launch` of csrc/records.h.
         scratch_bytes: zeroed memory that its launches need for their own use.
     """
 
-    launch: Callable[[list[int], int], None]
+    launch: Callable[[Records], None]
     scratch_bytes: int = 0
 
 
@@ -42,44 +46,31 @@ class Cpu(Backend):
 
     def kernel(self, n: int, dtype: torch.dtype, method: Method) -> Kernel:
         is_double = dtype == torch.float64
-        return Kernel(
-            lambda words, _: _native.launch_cpu(words, is_double, self.isa, torch.get_num_threads())
-        )
+        return Kernel(lambda record: _native.launch_cpu(record, is_double, self.isa, torch.get_num_threads()))
 
 
 @dataclass(frozen=True)
-class _Gpu(Backend):
+class Gpu(Backend):
     device: int
+    through_cupy: bool
 
     def kernel(self, n: int, dtype: torch.dtype, method: Method) -> Kernel:
         geometry = geometry_for(n, dtype, torch.cuda.get_device_properties(self.device).multi_processor_count)
-        enqueue = self._launcher(geometry, dtype, method)
 
-        def launch(words: list[int], slots: int) -> None:
+        def launch(record: Records) -> None:
             with torch.cuda.device(self.device):
-                enqueue(words, geometry.grid(slots), self.device, torch.cuda.current_stream().cuda_stream)
+                where = (
+                    geometry.grid(int(record["slots"])),
+                    self.device,
+                    torch.cuda.current_stream().cuda_stream,
+                )
+                if self.through_cupy:
+                    compiled = nvrtc.compiled(self.device, method, dtype, geometry.row_blocks > 1)
+                    nvrtc.launch(compiled, record, *where)
+                else:
+                    _native.launch_cuda(record, dtype == torch.float64, *where)
 
         return Kernel(launch, geometry.scratch_bytes)
-
-    @abstractmethod
-    def _launcher(
-        self, geometry: Geometry, dtype: torch.dtype, method: Method
-    ) -> Callable[[list[int], Grid, int, int], None]:
-        """A function of the launch's words, its grid, the device and the stream."""
-
-
-class NativeCuda(_Gpu):
-    def _launcher(
-        self, geometry: Geometry, dtype: torch.dtype, method: Method
-    ) -> Callable[[list[int], Grid, int, int], None]:
-        return lambda words, *where: _native.launch_cuda(words, dtype == torch.float64, *where)
-
-
-class CuPy(_Gpu):
-    def _launcher(
-        self, geometry: Geometry, dtype: torch.dtype, method: Method
-    ) -> Callable[[list[int], Grid, int, int], None]:
-        return partial(nvrtc.launch, nvrtc.compiled(self.device, method, dtype, geometry.row_blocks > 1))
 
 
 def build_summary() -> str:
@@ -114,7 +105,7 @@ def _gpu_backend(device: int, prefer_cupy: bool) -> Backend:
         with torch.cuda.device(device):
             complaint = _native.probe_cuda(device)
         if complaint is None:
-            return NativeCuda("native CUDA", f"fastrob was {build_summary()}", device)
+            return Gpu("native CUDA", f"fastrob was {build_summary()}", device, through_cupy=False)
         obstacle = f"fastrob was {build_summary()}, but CUDA says: {complaint}"
     if find_spec("cupy") is None:
         major = (torch.version.cuda or "13").partition(".")[0]
@@ -123,4 +114,4 @@ def _gpu_backend(device: int, prefer_cupy: bool) -> Backend:
             f"cupy-cuda{major}x`, or reinstall fastrob with the nvcc of CUDA {major} on PATH, "
             "or move the model to the CPU"
         )
-    return CuPy("CuPy (NVRTC)", obstacle, device)
+    return Gpu("CuPy (NVRTC)", obstacle, device, through_cupy=True)

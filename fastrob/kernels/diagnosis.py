@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from fastrob.kernels._native import STAGE, Method, Start
 from fastrob.kernels.backends import backend_for
-from fastrob.kernels.records import STAGE, Method, Start
 from fastrob.kernels.workspace import Workspace
 
 # Long enough that a GPU shares the row between several blocks.
@@ -65,14 +65,14 @@ def _first_move(weights: torch.Tensor, mask: torch.Tensor, margin: float) -> flo
         upper=x + 10,
         scale=x[0] + 1,
         noise=x[0],
-        rivals=x.new_ones((1, 1), dtype=torch.int32),
-        stages=stages,
+        rivals=x.new_zeros((1, 1), dtype=torch.int32),
         method=Method.L2,
-        classes=2,
+        margin_count=1,
         lanes=1,
         slots=1,
     )
+    work.write_stages(stages)
     work.mask[0], work.active[0] = mask, 0
     work.seat(1)
-    work.step(x.new_tensor([[margin, 0]]), weights[None])
+    work.step(x.new_tensor([[margin]]), weights[None])
     return float(work.point.double().norm())

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
+from fastrob.kernels._native import Method
 from fastrob.kernels.geometry import Grid
-from fastrob.kernels.records import Method
 
 _HERE = Path(__file__).resolve().parent
 # An installed package carries its headers; an editable one lies beside them.
@@ -50,13 +51,12 @@ class _Stream:
         return 0, self._handle
 
 
-def launch(kernel: Any, words: list[int], grid: Grid, device: int, stream: int) -> None:
+def launch(kernel: Any, record: npt.NDArray[np.void], grid: Grid, device: int, stream: int) -> None:
     import cupy
 
-    # CuPy passes a host array of one record by value.
-    record = np.array([(words,)], [("words", np.int64, len(words))])
     with cupy.cuda.Device(device):
         # CuPy 14 deprecates the one way that CuPy 13 has.
         adopt = getattr(cupy.cuda.Stream, "from_external", None)
         with adopt(_Stream(stream)) if adopt else cupy.cuda.ExternalStream(stream):
+            # CuPy passes a host array of one record by value.
             kernel((grid.blocks,), (grid.threads,), (record, np.int32(grid.row_blocks)))

@@ -1,18 +1,17 @@
 """The memory of a search, and the checked way into the kernels."""
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 
 from fastrob.kernels import _native
-from fastrob.kernels.backends import backend_for
-from fastrob.kernels.records import ROW, STAGE, Method
+from fastrob.kernels._native import LAUNCH, STAGE, Method
+from fastrob.kernels.backends import Records, backend_for
 
-Table = npt.NDArray[np.void]
-
-# A class is numbered in the kernel's floating-point type, which float32 does exactly up to here.
-MOST_CLASSES = 2**24
+ROW = {torch.float32: _native.ROW32, torch.float64: _native.ROW64}
+# A rival is numbered in the kernel's floating-point type, which float32 does exactly up to here.
+MOST_MARGINS = 2**24
+LANE_ARRAYS = ("low", "high", "delta", "base", "slope", "lead", "lead_slope", "witness")
 
 
 class Workspace:
@@ -31,93 +30,97 @@ class Workspace:
         scale: Tensor,
         noise: Tensor,
         rivals: Tensor,
-        stages: Table,
         method: Method,
-        classes: int,
+        margin_count: int,
         lanes: int,
         slots: int,
+        stage_count: int = 1,
+        needs_all: bool = False,
     ) -> None:
         if x.ndim != 2 or x.dtype not in ROW or 0 in x.shape:
             raise ValueError(f"x must be a float32 or float64 matrix, not {x.dtype} {tuple(x.shape)}")
-        if not (2 <= classes <= MOST_CLASSES and 1 <= slots <= lanes < 2**31):
-            raise ValueError(f"cannot search {classes} classes with {slots} slots and {lanes} lanes")
-        if stages.dtype != STAGE or stages.ndim != 1 or len(stages) == 0:
-            raise ValueError("stages must be a non-empty table of kernels.STAGE")
+        if not (1 <= margin_count <= MOST_MARGINS and 1 <= slots <= lanes < 2**31):
+            raise ValueError(
+                f"cannot search a margin_count of {margin_count} with {slots} slots and {lanes} lanes"
+            )
         inputs, n = x.shape
-        self.dtype, self.device = x.dtype, x.device
-        self._kernel = backend_for(x.device).kernel(n, x.dtype, Method(method))
-        self._n, self._classes, self._slots = n, classes, slots
+        self.dtype, self.device, self.method = x.dtype, x.device, Method(method)
+        self.lanes, self.slots, self.stage_count = lanes, slots, stage_count
+        self.kernel = backend_for(x.device).kernel(n, x.dtype, self.method)
         bound_rows = 1 if len(lower) == 1 else inputs
-        given = [
-            self._checked("x", x, (inputs, n)),
-            self._checked("lower", lower, (bound_rows, n)),
-            self._checked("upper", upper, (bound_rows, n)),
-            self._checked("scale", scale, (n,)),
-            self._checked("noise", noise, (max(n, len(noise)),)),
-            self._checked("rivals", rivals, (inputs, max(1, rivals.shape[-1])), torch.int32),
-            torch.from_numpy(stages.copy().view(np.uint8)).to(x.device),
-        ]
 
-        self.rows = x.new_zeros((lanes, ROW[x.dtype].itemsize), dtype=torch.uint8)
         self.mask = x.new_zeros((lanes, n), dtype=torch.bool)
-        low, high, delta, base, slope = (x.new_empty((lanes, n)) for _ in range(5))
-        self.lead, self.lead_slope, self.witness = (x.new_empty((lanes, n)) for _ in range(3))
-        pull = x.new_zeros((lanes, classes))
         self.active, self.queued = (x.new_full((slots,), -1, dtype=torch.int32) for _ in range(2))
-        self.point = x[:1].repeat(slots, 1)
-        self.cotangent = x.new_zeros((slots, classes))
-        self._scratch = x.new_zeros(self._kernel.scratch_bytes, dtype=torch.uint8)
+        self.point, self.sources = x[:1].repeat(slots, 1), x.new_zeros(slots, dtype=torch.int64)
+        self.weights = x.new_zeros((slots, margin_count))
+        self.arrays = {
+            "x": self._checked("x", x, (inputs, n)),
+            "lower": self._checked("lower", lower, (bound_rows, n)),
+            "upper": self._checked("upper", upper, (bound_rows, n)),
+            "scale": self._checked("scale", scale, (n,)),
+            "noise": self._checked("noise", noise, (max(n, len(noise)),)),
+            "rivals": self._checked("rivals", rivals, (inputs, max(1, rivals.shape[-1])), torch.int32),
+            "stages": x.new_zeros(stage_count * STAGE.itemsize, dtype=torch.uint8),
+            "rows": x.new_zeros((lanes, ROW[x.dtype].itemsize), dtype=torch.uint8),
+            "blend": x.new_zeros((lanes, margin_count)),
+            "scratch": x.new_zeros(self.kernel.scratch_bytes, dtype=torch.uint8),
+            **{name: x.new_empty((lanes, n)) for name in LANE_ARRAYS},
+            **{
+                name: vars(self)[name] for name in ("mask", "active", "queued", "point", "sources", "weights")
+            },
+        }
+        fields = {name: array.data_ptr() for name, array in self.arrays.items()} | {
+            "n": n,
+            "margin_count": margin_count,
+            "inputs": inputs,
+            "lanes": lanes,
+            "bound_stride": 0 if bound_rows == 1 else n,
+            "noise_size": len(noise),
+            "rival_count": rivals.shape[1],
+            "stage_count": stage_count,
+            "method": self.method,
+            "needs_all": needs_all,
+        }
+        self.record = np.zeros((), LAUNCH)
+        for name, value in fields.items():
+            self.record[name] = value
 
-        owned = [
-            self.rows,
-            self.mask,
-            low,
-            high,
-            delta,
-            base,
-            slope,
-            self.lead,
-            self.lead_slope,
-            self.witness,
-            pull,
-        ]
-        self._arrays = [*given, *owned, self.active, self.queued, self.point, self.cotangent]
-        self._pointers = [array.data_ptr() for array in self._arrays]
-        self._sizes = [n, classes, inputs, lanes]
-        self._layout = [0 if bound_rows == 1 else n, len(noise), rivals.shape[1], len(stages), Method(method)]
+    def write_stages(self, stages: Records) -> None:
+        """Replaces the table in place, so that a graph of the step serves every plan."""
+        if stages.dtype != STAGE or not 1 <= len(stages) <= self.stage_count:
+            raise ValueError(f"stages must be a table of 1 to {self.stage_count} kernels.STAGE")
+        table = np.zeros(self.stage_count, STAGE)
+        table[: len(stages)] = stages
+        self.arrays["stages"].copy_(torch.from_numpy(table.view(np.uint8)), non_blocking=True)
 
-    def blank_rows(self, count: int) -> Table:
+    def blank_rows(self, count: int) -> Records:
         return np.zeros(count, ROW[self.dtype])
 
-    def read_rows(self) -> Table:
+    def read_rows(self) -> Records:
         """The scalar state of every lane. On a GPU this waits for the device."""
-        return self.rows.cpu().numpy().view(ROW[self.dtype])[:, 0]
+        return self.arrays["rows"].cpu().numpy().view(ROW[self.dtype])[:, 0]
 
-    def write_rows(self, lanes: Tensor, rows: Table) -> None:
+    def write_rows(self, lanes: Tensor, rows: Records) -> None:
         packed = torch.from_numpy(rows.view(np.uint8).reshape(len(rows), -1))
-        self.rows.index_copy_(0, lanes, packed.to(self.device, non_blocking=True))
-
-    def sources(self, width: int) -> Tensor:
-        """The input that each of the first `width` slots is working on; an idle slot gets a valid one."""
-        return self.rows.view(torch.int32)[:, 0].index_select(0, self.active[:width].clamp(min=0))
+        self.arrays["rows"].index_copy_(0, lanes, packed.to(self.device, non_blocking=True))
 
     def seat(self, width: int) -> None:
-        """Starts the fresh lanes among `active[:width]`, and writes `point` and `cotangent` for all."""
-        self._launch(width, None, None)
+        """Starts the fresh lanes among `active[:width]`, and writes what to ask the model for all."""
+        self._launch(width, 0, 0)
 
-    def step(self, logits: Tensor, gradient: Tensor) -> None:
-        """Takes one step from the model's answer at `point`, and writes the next `point` and `cotangent`."""
-        width = len(logits)
-        logits = self._checked("logits", logits, (width, self._classes))
-        gradient = self._checked("gradient", gradient, (width, self._n))
-        self._launch(width, logits, gradient)
+    def step(self, margins: Tensor, gradient: Tensor) -> None:
+        """Takes one step from the model's answer at `point`, and writes what to ask it next."""
+        width = len(margins)
+        margins = self._checked("margins", margins, (width, self.weights.shape[1]))
+        gradient = self._checked("gradient", gradient, (width, self.point.shape[1]))
+        self._launch(width, margins.data_ptr(), gradient.data_ptr())
 
-    def _launch(self, width: int, logits: Tensor | None, gradient: Tensor | None) -> None:
-        if not 1 <= width <= self._slots:
-            raise ValueError(f"a launch takes 1 to {self._slots} slots, not {width}")
-        answers = [0 if array is None else array.data_ptr() for array in (logits, gradient)]
-        pointers = [*self._pointers, *answers, self._scratch.data_ptr()]
-        self._kernel.launch([*pointers, *self._sizes, width, *self._layout], width)
+    def _launch(self, width: int, margins: int, gradient: int) -> None:
+        if not 1 <= width <= self.slots:
+            raise ValueError(f"a launch takes 1 to {self.slots} slots, not {width}")
+        record = self.record
+        record["slots"], record["margins"], record["gradient"] = width, margins, gradient
+        self.kernel.launch(record)
 
     def _checked(
         self, name: str, array: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None

@@ -48,57 +48,45 @@ class Batch:
         return f"Batch(shape={tuple(np.shape(self.x))})"
 
 
-class _SharedTensor:
-    """Hands out one copy, and another whenever the model has written to it."""
-
-    def __init__(self, value: Tensor) -> None:
-        self._value = value
-        self._copy = value.clone()
-        self._version = self._copy._version
-
-    def fresh(self) -> Tensor:
-        if self._copy._version != self._version:
-            self._copy = self._value.clone()
-            self._version = self._copy._version
-        return self._copy
-
-
+@dataclass(frozen=True, eq=False)
 class Arguments:
-    """The extra arguments of a batch, ready to follow any choice of its rows."""
+    """The extra arguments of a batch by position or name, ready to follow any choice of its rows."""
 
-    def __init__(self, batch: Batch) -> None:
+    values: dict[int | str, Any]  # each is `Shared`, or has one entry per input
+
+    @classmethod
+    def of_batch(cls, batch: Batch) -> "Arguments":
         if not isinstance(batch.args, tuple | list):
             raise TypeError(f"args must be a tuple, not {type(batch.args).__name__}; write args=(value,)")
         if not isinstance(batch.kwargs, Mapping):
             raise TypeError(f"kwargs must be a dict, not {type(batch.kwargs).__name__}")
-        self._args = [_sort(f"args[{i}]", value, len(batch)) for i, value in enumerate(batch.args)]
-        self._kwargs = {
-            key: _sort(f"kwargs[{key!r}]", value, len(batch)) for key, value in batch.kwargs.items()
-        }
-        self.per_row = any(
-            not isinstance(value, Shared | _SharedTensor) for value in [*self._args, *self._kwargs.values()]
-        )
+        args = {key: _sort(f"args[{key}]", value, len(batch)) for key, value in enumerate(batch.args)}
+        kwargs = {key: _sort(f"kwargs[{key!r}]", value, len(batch)) for key, value in batch.kwargs.items()}
+        return cls({**args, **kwargs})  # type: ignore[dict-item]
 
-    def of(self, source: Tensor | None) -> tuple[list[Any], dict[str, Any]]:
-        """`source` is each row's input; it may be None when no argument is per row."""
+    def moved(self, old: torch.device, new: torch.device) -> "Arguments":
+        """With the tensors that lie on one device moved to another."""
+
+        def move(value: Any) -> Any:
+            if isinstance(value, Shared):
+                return Shared(move(value.value))
+            return value.to(new) if isinstance(value, Tensor) and value.device == old else value
+
+        return self if old == new else Arguments({key: move(value) for key, value in self.values.items()})
+
+    def of(self, source: Tensor) -> tuple[list[Any], dict[str, Any]]:
+        """`source` is each row's input."""
 
         def pick(value: Any) -> Any:
-            if isinstance(value, _SharedTensor):
-                return value.fresh()
             if isinstance(value, Shared):
                 return value.value
-            assert source is not None
-            if isinstance(value, Tensor):
-                return value[source.to(value.device)]
-            return (
-                value[source.cpu().numpy()]
-                if isinstance(value, np.ndarray)
-                else [value[i] for i in source.tolist()]
-            )
+            if isinstance(value, list):
+                return [value[row] for row in source.tolist()]
+            return value[source.to(value.device) if isinstance(value, Tensor) else source.tolist()]
 
-        return [pick(value) for value in self._args], {
-            key: pick(value) for key, value in self._kwargs.items()
-        }
+        picked = {key: pick(value) for key, value in self.values.items()}
+        args = [value for key, value in picked.items() if isinstance(key, int)]
+        return args, {key: value for key, value in picked.items() if isinstance(key, str)}
 
 
 def _sort(name: str, value: Any, count: int) -> Any:
@@ -112,7 +100,7 @@ def _sort(name: str, value: Any, count: int) -> Any:
     if isinstance(value, Tensor):
         value = value.detach()
     if shared or (isinstance(value, Tensor | np.ndarray) and value.ndim == 0):
-        return _SharedTensor(value) if isinstance(value, Tensor) else Shared(value)
+        return Shared(value.clone() if isinstance(value, Tensor) else value)
     if isinstance(value, Tensor | np.ndarray | list):
         if len(value) != count:
             raise ValueError(

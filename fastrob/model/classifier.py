@@ -3,16 +3,39 @@
 import math
 import reprlib
 from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastrob.checks import as_flags, as_tensor
 from fastrob.model.batch import Batch
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A feature that takes only some values: a one-hot category, or a number and any flags after it."""
+
+    width: int  # its elements
+    unit: float  # the change that costs 1
+    categorical: bool
+    whole: bool
+    moves: Sequence[int] | None  # every category, or every step, if there are few enough to try each
+
+
+class Preprocessed(nn.Module):
+    """The caller's `network`, behind a layer of fastrob's."""
+
+    def __init__(self, preprocess: nn.Module, network: Any) -> None:
+        super().__init__()
+        self.preprocess, self.network = preprocess, network
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self.network(self.preprocess(x), *args, **kwargs)
 
 
 class Classifier:
@@ -34,6 +57,7 @@ class Classifier:
     """
 
     panel_inches: tuple[float, float] = (2.6, 2.8)  # the width and height that `draw` needs
+    variables: Sequence[Variable] | None = None  # if not every point within the bounds is a valid input
 
     def __init__(
         self,
@@ -64,6 +88,11 @@ class Classifier:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({getattr(self.model, '__name__', type(self.model).__name__)})"
 
+    @property
+    def network(self) -> Any:
+        """The caller's own model, without what a subclass has put before it."""
+        return self.model.network if isinstance(self.model, Preprocessed) else self.model
+
     def class_name(self, label: int) -> str:
         return self.class_names[label] if self.class_names and label >= 0 else str(label)
 
@@ -74,6 +103,14 @@ class Classifier:
     def decode(self, batch: Batch, points: Tensor, source: Tensor) -> Any:
         """Points of the model's input space in the caller's terms; `source` is the input each came from."""
         return points
+
+    def place(self, weight: Tensor) -> None:
+        """Brings what stands before the network to where this weight of the network is now."""
+
+    def original(self, batch: Batch) -> Callable[[Tensor, Tensor], Any] | None:
+        """If `model` has only a copy of the caller's preprocessing: the network behind the real one, as a
+        function of points and of the input that each came from. Witnesses are verified on it."""
+        return None
 
     def feature_shape(self, input_shape: tuple[int, ...], features: int) -> tuple[int, ...]:
         """How one input's grouped features are laid out in masks and scores."""

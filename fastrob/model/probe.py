@@ -1,17 +1,17 @@
-"""A few passes of two rows that find out how a model behaves, before any long work."""
+"""A few passes of two rows that check a model, and find how to run it, before any long work."""
 
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastrob.checks import generator
-from fastrob.model.borrowing import Loan, eagerly
-from fastrob.model.endings import rounding_of
-from fastrob.model.fitting import MISFITS, fit
-from fastrob.model.noise import TF32_ROUNDING, has_tf32
-from fastrob.model.runner import Runner, is_out_of_memory, keeping_copies
+from fastrob.model.autograd import NoGradientError, ways_on
+from fastrob.model.calling import MISFITS, fitted, rounding_of
+from fastrob.model.flags import eagerly
+from fastrob.model.model import Model, is_out_of_memory
+from fastrob.model.modules import lay_out_filters
 from fastrob.model.space import Space, rows_of
 
 # Logits count as equal within these shares of their size: from the very same pass, and from another kernel.
@@ -23,178 +23,98 @@ _FLATNESS_TRIALS = 8
 _BISECTIONS = 16
 
 
-@dataclass
-class Findings:
-    rounding: float = 0.0  # machine epsilon of the coarsest type on the way through the model
-    row_bytes: int = 0  # memory that a backward pass keeps per row
-    no_gradient: str | None = None  # why the model has no gradient, if so
-
-
-def probe(runner: Runner, loan: Loan, space: Space) -> Findings:
-    """Checks the model, and sets up `runner` for it."""
+def probe(
+    model: Model, space: Space, modules: list[nn.Module], weights: list[Tensor], undo: ExitStack
+) -> tuple[Model, int]:
+    """The model ready to run until `undo` closes, and the bytes that its backward pass keeps for each row."""
     with eagerly():
-        trial = _Trial(runner, loan, space)
-        trial.refuse_randomness()
-        trial.refuse_mixing()
-        gradient = trial.differentiate()
-        if gradient is not None and not gradient.any() and trial.is_stepwise():
-            trial.found.no_gradient = (
-                "its scores change with the input, but their gradient is always 0 or NaN"
-            )
-        trial.try_channels_last()
-    return trial.found
+        model, pair = _paired(model, space, modules, weights)
+        _refuse_randomness(model, pair)
+        model = _refusing_mixing(model, pair)
+        model, row_bytes = _differentiated(model, pair, space)
+        return _in_fastest_layout(model, pair, modules, undo), row_bytes
 
 
-class _Trial:
-    """An input whose logits are finite, if there is one, paired with a noisy copy of the last input."""
+@dataclass(frozen=True)
+class _Pair:
+    """An input, and a noisy copy of the last input."""
 
-    def __init__(self, runner: Runner, loan: Loan, space: Space) -> None:
-        self._runner, self._loan, self._space = runner, loan, space
-        self._pair_up(0)
-        if not self._logits[0].amax().isfinite():
-            everyone = torch.arange(len(space), device=space.device)
-            finite = runner.logits(space.x, everyone).amax(1).isfinite()
-            if finite.any():
-                self._pair_up(int(finite.nonzero()[0]))
+    points: Tensor
+    source: Tensor
+    logits: Tensor
 
-    def _pair_up(self, row: int) -> None:
-        runner, space = self._runner, self._space
-        self._source = torch.tensor([row, len(space) - 1], device=space.device)
-        self._pair = torch.stack([space.x[row], _jittered(space, self._source[1:], _JITTER)[0]])
-        self.found = Findings(fit(runner, self._loan, self._pair, self._source))
-        self._logits = runner.logits(self._pair, self._source)
+    def differs(
+        self, model: Model, logits: Tensor, row: slice = slice(None), share: float = _KERNEL_SHARE
+    ) -> bool:
+        """The noisy row gives the logits a size where those of x cancel to nothing."""
+        size = (
+            self.logits.nan_to_num(0, 0, 0)[row].abs()
+            + self.logits.topk(2).values.nan_to_num(0, 0, 0).abs().max()
+        )
+        return bool(
+            ((logits - self.logits[row]).abs() > max(share, _HALF_ROUNDINGS * model.rounding) * size).any()
+        )
 
-    def _differ(self, logits: Tensor, row: slice = slice(None), share: float = _KERNEL_SHARE) -> bool:
-        """Against the pair's own logits. The noisy row gives them a size where x's cancel to nothing."""
-        rounding = self.found.rounding
-        if share == _KERNEL_SHARE and has_tf32(self._runner):
-            rounding = max(rounding, TF32_ROUNDING)
-        known = self._logits.nan_to_num(0, 0, 0)
-        top = self._logits.topk(2).values.nan_to_num(0, 0, 0)
-        allowed = max(share, _HALF_ROUNDINGS * rounding) * (known[row].abs() + top.abs().max())
-        return bool(((logits - self._logits[row]).abs() > allowed).any())
-
-    def refuse_randomness(self) -> None:
-        # Without a draw of random numbers, a small difference is a sum taken in no fixed order.
-        state = self._loan.random_state()
-        again = self._runner.logits(self._pair, self._source)
-        drew = not all(map(torch.equal, state, self._loan.random_state()))
-        exact = torch.equal(again.nan_to_num(), self._logits.nan_to_num())
-        if (drew and not exact) or self._differ(again, share=_REPEAT_SHARE):
-            raise ValueError(
-                "the model is random: two passes over the same input differ, even in eval mode. Look for "
-                "dropout with training=True, sampled noise or state kept between passes, and switch it off"
-            )
-
-    def refuse_mixing(self) -> None:
-        runner, first = self._runner, slice(1)
-        if runner.chunk == 1:
-            return
-        twins = runner.logits(self._pair[[0, 0]], self._source[[0, 0]])
-        if self._differ(twins[:1], first, _REPEAT_SHARE):
-            raise _mixing()
-        if self._differ(twins[1:], first):
-            raise ValueError(
-                "the model mixes rows: an input's scores depend on its place in the batch. Look for "
-                "batch_first=False, or for tensors with one row per input, which belong in "
-                "fastrob.Batch(x, args=...)"
-            )
-        try:
-            alone = runner.logits(self._pair[1:], self._source[1:])
-        except MISFITS:  # Typically a squeeze() that drops the batch axis.
-            runner.least_rows = max(2, runner.least_rows)
-            return
-        if alone.shape != twins[:1].shape or self._differ(alone, slice(1, 2)):
-            raise _mixing()
-
-    def differentiate(self) -> Tensor | None:
-        """The first row's gradient, from the first way of taking it that the model allows."""
-        runner, watch = self._runner, True
-        saved: list[tuple[Tensor, int]] = []
-        while True:
-            saved.clear()
-            try:
-                with (
-                    keeping_copies(lambda one: saved.append((one, one._version))) if watch else nullcontext()
-                ):
-                    logits, gradient = self._gradient(self._pair, self._source)
-                break
-            except RuntimeError as error:
-                message = str(error)
-                if is_out_of_memory(error) or "saved tensor hooks" in message:  # torch.func refuses them.
-                    if not watch:
-                        raise
-                    watch = False
-                elif "use_reentrant" in message and not runner.reentrant:
-                    runner.reentrant = True
-                elif "cudnn RNN backward" in message and torch.backends.cudnn.enabled:
-                    self._loan.set(torch.backends.cudnn, "enabled", False)
-                elif any(word in message for word in ("grad", "differentia", "derivative", "backward")):
-                    self.found.no_gradient = message.splitlines()[0]
-                    return None
-                else:
-                    raise
-        self._learn_from(saved)
-        if self._differ(logits):
-            raise ValueError(
-                "the model's scores differ with autograd on and off. nn.TransformerEncoder does this when "
-                "padded places are pooled: leave them out of the pooling, or pass enable_nested_tensor=False"
-            )
-        if gradient[1].abs().max() > _REPEAT_SHARE * gradient[0].abs().max():
-            raise _mixing()
-        return gradient[0]
-
-    def _learn_from(self, saved: list[tuple[Tensor, int]]) -> None:
-        self._runner.overwrites_activations = any(tensor._version != version for tensor, version in saved)
-        activations = [one for one, _ in saved if one.requires_grad and one.layout == torch.strided]
-        sizes = {one.data_ptr(): one.nbytes for one in activations if type(one) is Tensor}
-        self.found.row_bytes = sum(sizes.values()) // max(2, self._runner.least_rows)
-        self.found.rounding = max([self.found.rounding, *(rounding_of(one.dtype) for one in activations)])
-
-    def _gradient(self, points: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    def gradient(self, model: Model, points: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The logits, and the gradient of a mixture of the first row's alone."""
-        cotangent = self._logits.new_zeros(len(points), self._logits.shape[1])
-        cotangent[0] = torch.linspace(-1, 2, cotangent.shape[1]) ** 3 + 0.1
-        logits, gradient = self._runner.gradient(points, source, cotangent)
+        points = self.points if points is None else points
+        weights = torch.zeros_like(self.logits[: len(points)])
+        weights[0] = torch.linspace(-1, 2, weights.shape[1]) ** 3 + 0.1
+        logits, gradient = model.gradient(points, self.source[: len(points)], weights)
         return logits, gradient.nan_to_num(0, 0, 0)
 
-    def is_stepwise(self) -> bool:
-        """Whether the logits change with no slope between. A model that is only flat near x has one."""
-        source = self._source[:1]
 
-        def level_at(point: Tensor) -> Tensor | None:
-            logits, gradient = self._gradient(point, source)
-            return None if gradient.any() else logits.nan_to_num()
+def _paired(
+    model: Model, space: Space, modules: list[nn.Module], weights: list[Tensor]
+) -> tuple[Model, _Pair]:
+    """The pair's input is one whose logits are finite, if there is one."""
 
-        near, far = self._pair[:1], None
-        home = level_at(near)
-        for point in _jittered(self._space, source.repeat(_FLATNESS_TRIALS), 0.5).split(1):
-            level = level_at(point)
-            if home is None or level is None:
-                return False
-            far = far if torch.equal(level, home) else point
-        if home is None or far is None:
-            return False
-        for _ in range(_BISECTIONS):
-            middle = (near + far) / 2
-            if (level := level_at(middle)) is None:
-                return False
-            near, far = (middle, far) if torch.equal(level, home) else (near, middle)
-        return True
+    def starting_with(row: int) -> tuple[Model, _Pair]:
+        source = space.everyone[[row, -1]]
+        points = torch.stack([space.x[row], _jittered(space, source[1:], _JITTER)[0]])
+        found = fitted(model, modules, weights, points, source)
+        return found, _Pair(points, source, found.logits(points, source))
 
-    def try_channels_last(self) -> None:
-        """Keeps the layout in which convolutions run fastest, if the model takes it."""
-        runner = self._runner
-        try:
-            if self.found.no_gradient or not self._loan.lay_out_filters(channels_last=True):
-                return
-            runner.channels_last = len(runner.input_shape) == 3
-            if not self._differ(self._gradient(self._pair, self._source)[0]):
-                return
-        except MISFITS:  # Typically a .view() that needs the plain layout.
-            pass
-        self._loan.lay_out_filters(channels_last=False)
-        runner.channels_last = False
+    found, pair = starting_with(0)
+    if pair.logits[0].amax().isfinite():
+        return found, pair
+    return starting_with(int(found.logits(space.x, space.everyone).amax(1).isfinite().int().argmax()))
+
+
+def _refuse_randomness(model: Model, pair: _Pair) -> None:
+    def random_state() -> Tensor:
+        on_gpu = [torch.cuda.get_rng_state(model.device)] if model.device.type == "cuda" else []
+        return torch.cat([torch.get_rng_state(), *on_gpu])
+
+    before, again = random_state(), model.logits(pair.points, pair.source)
+    # Without a draw of random numbers, a small difference is a sum taken in no fixed order.
+    drew, exact = not before.equal(random_state()), again.nan_to_num().equal(pair.logits.nan_to_num())
+    if (drew and not exact) or pair.differs(model, again, share=_REPEAT_SHARE):
+        raise ValueError(
+            "the model is random: two passes over the same input differ, even in eval mode. Look for "
+            "dropout with training=True, sampled noise or state kept between passes, and switch it off"
+        )
+
+
+def _refusing_mixing(model: Model, pair: _Pair) -> Model:
+    if model.chunk == 1:
+        return model
+    twins = model.logits(pair.points[[0, 0]], pair.source[[0, 0]])
+    if pair.differs(model, twins[:1], slice(1), _REPEAT_SHARE):
+        raise _mixing()
+    if pair.differs(model, twins[1:], slice(1)):
+        raise ValueError(
+            "the model mixes rows: an input's scores depend on its place in the batch. Look for "
+            "batch_first=False, or for tensors with one row per input, which belong in "
+            "fastrob.Batch(x, args=...)"
+        )
+    try:
+        alone = model.logits(pair.points[1:], pair.source[1:])
+    except MISFITS:  # Typically a squeeze() that drops the batch axis.
+        return replace(model, least_rows=max(2, model.least_rows))
+    if alone.shape != twins[:1].shape or pair.differs(model, alone, slice(1, 2)):
+        raise _mixing()
+    return model
 
 
 def _mixing() -> ValueError:
@@ -204,14 +124,94 @@ def _mixing() -> ValueError:
     )
 
 
+def _differentiated(model: Model, pair: _Pair, space: Space) -> tuple[Model, int]:
+    """A model with no gradient is still good for the criteria and methods that take none."""
+    errors: list[Exception] = []
+    for way in ways_on(model.device):
+        trial = replace(model, autograd=way)
+        try:
+            logits, gradient = pair.gradient(trial)
+            break
+        except (RuntimeError, NoGradientError) as error:
+            if is_out_of_memory(error):
+                raise
+            errors.append(error)
+    else:
+        if not isinstance(errors[0], NoGradientError):
+            errors[0].add_note("(raised when fastrob took the model's gradient with respect to its input)")
+        return replace(model, no_gradient=errors[0]), 0
+
+    row_bytes, rounding = _activations(trial, pair)
+    model = replace(trial, rounding=max(trial.rounding, rounding))
+    if pair.differs(model, logits):
+        raise ValueError(
+            "the model's scores differ with autograd on and off. nn.TransformerEncoder does this when "
+            "padded places are pooled: leave them out of the pooling, or pass enable_nested_tensor=False"
+        )
+    if gradient[1].abs().max() > _REPEAT_SHARE * gradient[0].abs().max():
+        raise _mixing()
+    if not gradient[0].any() and _is_stepwise(model, pair, space):
+        model.no_gradient = NoGradientError(
+            "its scores change with it, but their gradient is always 0 or NaN"
+        )
+    return model, row_bytes
+
+
+def _activations(model: Model, pair: _Pair) -> tuple[int, float]:
+    """The bytes that autograd keeps for a row, and the epsilon of their coarsest type."""
+    sizes, roundings = {}, [0.0]
+
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.requires_grad and type(tensor) is Tensor and tensor.layout == torch.strided:
+            sizes[tensor.data_ptr()] = tensor.nbytes
+            roundings.append(rounding_of(tensor.dtype))
+        return tensor.detach()
+
+    # torch.func refuses these hooks.
+    with (
+        suppress(RuntimeError),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(note, Tensor.detach),
+    ):
+        model.logits(pair.points.detach().requires_grad_(), pair.source)
+    return sum(sizes.values()) // max(2, model.least_rows), max(roundings)
+
+
+def _is_stepwise(model: Model, pair: _Pair, space: Space) -> bool:
+    """Whether the logits change with no slope between. A model that is only flat near x has one."""
+
+    def level_at(point: Tensor) -> list[float] | None:
+        logits, gradient = pair.gradient(model, point)
+        return None if gradient.any() else logits[0].nan_to_num().tolist()
+
+    near, others = pair.points[:1], _jittered(space, pair.source[:1].repeat(_FLATNESS_TRIALS), 0.5).split(1)
+    home, levels = level_at(near), [level_at(point) for point in others]
+    far = next((point for point, level in zip(others, levels, strict=True) if level != home), None)
+    if far is None or None in levels:
+        return False
+    for _ in range(_BISECTIONS):
+        middle = (near + far) / 2
+        if (level := level_at(middle)) is None:
+            return False
+        near, far = (middle, far) if level == home else (near, middle)
+    return True
+
+
+def _in_fastest_layout(model: Model, pair: _Pair, modules: list[nn.Module], undo: ExitStack) -> Model:
+    """Convolutions run fastest with their channels last. A `.view()` in the model may refuse that."""
+    with ExitStack() as layout, suppress(*MISFITS):
+        if model.no_gradient is None and lay_out_filters(layout, modules):
+            trial = replace(model, channels_last=len(model.input_shape) == 3)
+            if not pair.differs(model, pair.gradient(trial)[0]):
+                undo.enter_context(layout.pop_all())
+                return trial
+    return model
+
+
 def _jittered(space: Space, source: Tensor, amount: float) -> Tensor:
     x, lower, upper = space.x[source], rows_of(space.lower, source), rows_of(space.upper, source)
-    size = space.scale * (float((x / space.scale).abs().max()) or 1.0)
+    size, room = space.scale * (float((x / space.scale).abs().max()) or 1.0), upper - lower
     # Small noise keeps to the input's own size, since bounds may be far wider than any real input.
-    span = (
-        (upper - lower).minimum(size)
-        if amount <= _JITTER
-        else (upper - lower).where((upper - lower).isfinite(), size)
-    )
+    span = room.minimum(size) if amount <= _JITTER else room.where(room.isfinite(), size)
     noise = torch.randn(x.shape, generator=generator(0), dtype=x.dtype).to(x.device)
     return (x + amount * span * noise * rows_of(space.movable, source)).clamp(lower, upper)

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastrob.checks import as_flags, as_tensor, refuse_oversized
+from fastrob.checks import InputError, as_flags, as_tensor, refuse_inputs, refuse_oversized
 from fastrob.model.batch import Batch
 from fastrob.model.classifier import Classifier, checked_bounds, checked_groups
 
-# The solver keeps about twenty arrays the size of one input.
+# The solver keeps about thirty arrays the size of one input.
 MOST_INPUT_ELEMENTS = 2**28
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Scores hold a place for every id up to the largest, used or not.
@@ -47,11 +48,25 @@ class Space:
     def device(self) -> torch.device:
         return self.x.device
 
+    @cached_property
+    def everyone(self) -> Tensor:
+        """(B,) the inputs' numbers."""
+        return torch.arange(len(self), device=self.device)
+
+    def around(self, points: Tensor, source: Tensor) -> "Space":
+        """The space of the inputs `source`, with `points` in their place."""
+        own = {name: getattr(self, name) for name in ("lower", "upper", "movable", "groups")}
+        picked = {name: rows_of(array, source) for name, array in own.items() if array is not None}
+        return replace(self, x=points, counted=self.counted[source], **picked)  # type: ignore[arg-type]
+
     def spread(self, values: Tensor, source: Tensor) -> Tensor:
         """Gives each element its feature's value: (k, F) to (k, n). `source` is each row's input."""
         if self.groups is None:
             return values
-        return values.gather(1, rows_of(self.groups, source).expand(len(values), -1))
+        ids = rows_of(self.groups, source)
+        if values.requires_grad:  # On a GPU, the gradient of gather sums in no fixed order.
+            return values[torch.arange(len(values), device=self.device)[:, None], ids]
+        return values.gather(1, ids.expand(len(values), -1))
 
     def elements(self, mask: Tensor, source: Tensor) -> Tensor:
         """The elements that a mask of features lets change: (k, F) to (k, n)."""
@@ -159,8 +174,7 @@ def _checked_inputs(value: Any) -> Tensor:
             "crop or downsample it"
         )
     if x.numel() and not all(end.isfinite() for end in x.aminmax()):
-        row = int((~x.isfinite()).flatten(1).any(1).nonzero()[0])
-        raise ValueError(f"x holds NaN or infinity, first in input {row}")
+        refuse_inputs(~x.isfinite(), "holds NaN or infinity")
     return x
 
 
@@ -195,10 +209,11 @@ def _check_within(x: Tensor, lower: Tensor, upper: Tensor, dtype: torch.dtype) -
         row = int(outside.any(1).nonzero()[0])
         element = int(outside[row].nonzero()[0])
         low, high = (float(side.expand_as(x)[row, element]) for side in (lower, upper))
-        raise ValueError(
-            f"x is out of bounds: it ranges from {float(x.min()):.7g} to {float(x.max()):.7g}, and "
-            f"input {row} has {float(x[row, element]):.7g} where the bounds are [{low:.7g}, {high:.7g}]. "
-            "Give the bounds in the units of x, or put the normalisation inside the model"
+        raise InputError(
+            row,
+            f"is out of bounds: it has {float(x[row, element]):.7g} where the bounds are "
+            f"[{low:.7g}, {high:.7g}], and x ranges from {float(x.min()):.7g} to {float(x.max()):.7g}. "
+            "Give the bounds in the units of x, or put the normalisation inside the model",
         )
 
 
@@ -222,6 +237,4 @@ def _check_names(names: Sequence[Sequence[str]], counted: Tensor) -> None:
     unnamed = (counted & (torch.arange(counted.shape[1], device=counted.device) >= sizes[:, None])).nonzero()
     if len(unnamed):
         row, feature = unnamed[0].tolist()
-        raise ValueError(
-            f"feature_names has {len(names[row])} names for input {row}, and none for feature {feature}"
-        )
+        raise InputError(row, f"has {len(names[row])} feature_names, and none for feature {feature}")

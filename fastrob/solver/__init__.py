@@ -1,11 +1,13 @@
 """The masked minimum-norm solver."""
 
-from fastrob.solver.problem import Jobs, Problem, open_problem
+from fastrob.solver.choice import solver_for
+from fastrob.solver.problem import Problem, open_problem
+from fastrob.solver.protocol import Attacks, Jobs, Solved, Solver, Starts, Status
 from fastrob.solver.robustness import Robustness, robustness
-from fastrob.solver.settings import BisectionPGD, Search, Solver
-from fastrob.solver.solve import Solved, Status, solve
+from fastrob.solver.settings import BisectionPGD, Search, SolverSettings
 
 __all__ = [
+    "Attacks",
     "BisectionPGD",
     "Jobs",
     "Problem",
@@ -13,8 +15,10 @@ __all__ = [
     "Search",
     "Solved",
     "Solver",
+    "SolverSettings",
+    "Starts",
     "Status",
     "open_problem",
     "robustness",
-    "solve",
+    "solver_for",
 ]

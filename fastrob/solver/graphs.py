@@ -1,111 +1,115 @@
 """Records a step as a CUDA graph, where the model allows it, so that repeating it costs the host one call."""
 
-import gc
 import os
-import warnings
+import threading
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from contextlib import contextmanager
 
 import torch
 
 Step = Callable[[], None]
 
-# After a failed capture, torch's allocators may still point at the graph.
-_WRECKS: list[torch.cuda.CUDAGraph] = []
+# A capture costs the host about two eager steps, so a batch size earns one by first taking this many.
+_EAGER_STEPS = 2
+# Torch supports one capture at a time in a process.
+_CAPTURING = threading.Lock()
+# cuBLAS keeps a workspace for every stream that it meets, so streams are used again.
+_IDLE_STREAMS: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
-class Recorder:
-    """Makes the graphs of one model. They run one at a time and keep no outputs, so they share their memory.
+class Graphs:
+    """The graphs of one workspace, by batch size. They run one at a time, and share their memory.
+
+    Destroying a graph frees the cuBLAS workspace of all others that were captured on its stream (PyTorch
+    issue 193402). So these have a stream to themselves, and are only ever destroyed together.
 
     Attributes:
         obstacle: why steps run eagerly, once that is known.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._first: torch.cuda.CUDAGraph | None = None  # keeps the shared memory pool open
         self.obstacle = "FASTROB_GRAPHS=0 is set" if os.environ.get("FASTROB_GRAPHS") == "0" else None
+        self.captured: dict[int, torch.cuda.CUDAGraph] = {}
+        self._device, self._steps = device, Counter[int]()
+        with _CAPTURING:
+            idle = _IDLE_STREAMS[device]
+            # Torch deals streams from two small pools, and others seldom take theirs from this one.
+            self._stream = idle.pop() if idle else torch.cuda.Stream(device, priority=-1)
+        weakref.finalize(self, _release, self.captured, self._stream, idle).atexit = False
 
-    def record(self, step: Step) -> Step | None:
-        """Takes exactly one step, and returns what takes another as a graph, or None if it cannot be one."""
-        with _on_side_stream(self._device):
-            self.obstacle = _rehearse(step, self._device)
-            if self.obstacle:
-                return None
-            if self._first is None:
-                # A capture cannot reclaim cached memory, such as that of the graphs of earlier calls.
-                torch.cuda.empty_cache()
-            pool = torch.cuda.graph_pool_handle() if self._first is None else self._first.pool()
-            try:
-                graph = _capture(step, pool, self._device)
-            except Exception as error:  # A fault of the model's own comes up again in the eager step.
-                self.obstacle = f"the capture failed: {error}"
-                return None
-        self._first = self._first or graph
-        return graph.replay
+    def run(self, width: int, step: Step) -> None:
+        """Takes exactly one step."""
+        if graph := self.captured.get(width):
+            graph.replay()
+            return
+        self._steps[width] += 1
+        if self.obstacle or self._steps[width] < _EAGER_STEPS:
+            step()
+            return
+        with self._on_own_stream():
+            step()  # Libraries set themselves up for a stream on first use, which a capture must not see.
+            with _CAPTURING:
+                self._capture(width, step)
 
+    def clear(self) -> None:
+        _reset(self.captured)
 
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same one, since cuBLAS keeps a workspace for every stream that it meets."""
-    return torch.cuda.Stream(device)
-
-
-@contextmanager
-def _on_side_stream(device: torch.device) -> Iterator[None]:
-    main, side = torch.cuda.current_stream(device), _side_stream(device)
-    side.wait_stream(main)
-    try:
-        with torch.cuda.stream(side):
-            yield
-    finally:
-        main.wait_stream(side)
-
-
-def _rehearse(step: Step, device: torch.device) -> str | None:
-    """Warms the libraries up on this stream, and sees without harm most of what would break a capture."""
-
-    def allocations_elsewhere() -> list[int]:
-        others = (index for index in range(torch.cuda.device_count()) if index != device.index)
-        return [torch.cuda.memory_stats(index).get("allocation.all.allocated", 0) for index in others]
-
-    before = allocations_elsewhere()
-    with warnings.catch_warnings(record=True) as caught, ExitStack() as stack:
-        warnings.simplefilter("always")
-        stack.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
-        torch.cuda.set_sync_debug_mode("warn")
-        step()
-    if any("called a synchronizing CUDA operation" in str(warning.message) for warning in caught):
-        return "the model waits for the GPU"
-    return "the model uses several GPUs" if allocations_elsewhere() != before else None
-
-
-def _capture(step: Step, pool: tuple[int, int], device: torch.device) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
-    with ExitStack() as stack:
-        if gc.isenabled():  # Destroying some other graph would spoil this capture.
-            gc.disable()
-            stack.callback(gc.enable)
-        graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+    def _capture(self, width: int, step: Step) -> None:
+        if not self.captured:
+            torch.cuda.empty_cache()  # A capture cannot reclaim the memory of earlier calls' graphs.
+        pool = next((one.pool() for one in self.captured.values()), None)
+        graph = self.captured[width] = torch.cuda.CUDAGraph()
+        filler = torch.zeros(1, device=self._device)
+        self.obstacle = "the capture was interrupted"
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
             step()
+            self.obstacle = None
+        except Exception as error:  # A fault of the model's own comes up again in the eager step.
+            self.obstacle = f"the model cannot be captured: {error}"
         finally:
-            try:
-                graph.capture_end()
-            except RuntimeError:
-                _clear_up(graph, pool, device)
-                raise
-    return graph
+            if _restart_if_rejected(self._stream):
+                self.obstacle = self.obstacle or "CUDA rejected the capture"
+            if self.obstacle:
+                filler.zero_()  # Torch warns of an empty graph.
+            graph.capture_end()
+            if self.obstacle:
+                self.clear()
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        main = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(main)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            main.wait_stream(self._stream)
 
 
-def _clear_up(graph: torch.cuda.CUDAGraph, pool: tuple[int, int], device: torch.device) -> None:
-    """When CUDA rejects a capture, torch can leave its allocator and its random generator in capture mode."""
-    _WRECKS.append(graph)
-    with suppress(RuntimeError):  # Newer releases have already done this.
-        torch._C._cuda_endAllocateToPool(device.index, pool)
-    # Only a capture that ends well releases the generator.
-    blank = torch.cuda.CUDAGraph()
-    blank.capture_begin(capture_error_mode="thread_local")
-    torch.zeros(1, device=device)
-    blank.capture_end()
+def _restart_if_rejected(stream: torch.cuda.Stream) -> bool:
+    """Hands torch a new capture to end: after a rejected one it leaks the pool, and locks its generator."""
+    from cuda.bindings import driver  # Every CUDA build of torch depends on it.
+
+    status = driver.cuStreamIsCapturing(stream.cuda_stream)[1]
+    if status != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_INVALIDATED:
+        return False
+    driver.cuStreamEndCapture(stream.cuda_stream)
+    driver.cuStreamBeginCapture(
+        stream.cuda_stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+    )
+    return True
+
+
+def _reset(graphs: dict[int, torch.cuda.CUDAGraph]) -> None:
+    while graphs:
+        graphs.popitem()[1].reset()
+
+
+def _release(
+    graphs: dict[int, torch.cuda.CUDAGraph], stream: torch.cuda.Stream, idle: list[torch.cuda.Stream]
+) -> None:
+    _reset(graphs)
+    idle.append(stream)

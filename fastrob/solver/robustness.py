@@ -12,9 +12,10 @@ from torch import Tensor
 from fastrob.checks import as_flags
 from fastrob.model import Batch, Classifier, Space
 from fastrob.progress import progress
-from fastrob.solver.problem import Jobs, open_problem
-from fastrob.solver.settings import Search, Solver, checked_solver
-from fastrob.solver.solve import Status, solve
+from fastrob.solver.choice import solver_for
+from fastrob.solver.problem import open_problem
+from fastrob.solver.protocol import Jobs, Status
+from fastrob.solver.settings import SolverSettings, checked_solver
 
 MOST_WITNESS_BYTES = 2**34
 
@@ -68,7 +69,7 @@ def robustness(
     *,
     norm: float = 2,
     contrast: Any = None,
-    solver: Solver | None = None,
+    solver: SolverSettings | None = None,
     seed: int = 0,
     chunk_size: int | None = None,
     witnesses: bool = True,
@@ -86,27 +87,27 @@ def robustness(
         chunk_size: rows per pass of the model; by default it suits the model and the device.
         witnesses: False drops each witness once verified, so that memory does not grow with the masks.
     """
-    solver = checked_solver(solver, Search())
+    checked_solver(solver)
     with open_problem(
         classifier, x, norm=norm, contrast=contrast, seed=seed, chunk_size=chunk_size
     ) as problem:
-        session, space = problem.session, problem.space
+        space, label = problem.space, problem.goal.label
         shape, masks = _read_masks(mask, space)
-        source = session.everyone.repeat_interleave(math.prod(shape[1:]))
+        source = space.everyone.repeat_interleave(math.prod(shape[1:]))
         if witnesses and len(source) * space.x[:1].nbytes > max(MOST_WITNESS_BYTES, space.x.nbytes):
             raise ValueError(
                 f"the witnesses of {len(source):,} masks would take more than the limit of "
                 f"{MOST_WITNESS_BYTES // 2**30} GiB; pass witnesses=False, or fewer masks at a time"
             )
-        epsilon, reached = space.x.new_zeros(len(source)), session.label[source]
+        epsilon, reached = space.x.new_zeros(len(source)), label[source]
         status, gradients = torch.full_like(source, Status.ALREADY_CONTRAST), torch.zeros_like(source)
         adversarial = space.x.to(space.dtype)[source] if witnesses else None
 
-        asked = torch.arange(len(source), device=space.device)
-        if problem.contrast is not None:
-            asked = asked[problem.contrast[source] != reached]
+        asked = (~problem.goal.met[source]).nonzero()[:, 0]
         with progress(len(asked), "robustness") as advance:
-            for solved in solve(problem, Jobs(source[asked], lambda ids: masks(asked[ids])), solver):
+            for solved in solver_for(problem, solver).solve(
+                Jobs(source[asked], lambda ids: masks(asked[ids]))
+            ):
                 rows = asked[solved.ids]
                 epsilon[rows], reached[rows] = solved.epsilon, solved.reached
                 status[rows], gradients[rows] = solved.status, solved.gradients
@@ -116,13 +117,13 @@ def robustness(
         return Robustness(
             epsilon.view(shape),
             None if adversarial is None else adversarial.view(*shape, *space.input_shape),
-            session.label,
+            label,
             reached.view(shape),
             status.view(shape),
             gradients.view(shape),
             problem.norm,
             classifier=classifier,
-            batch=session.batch,
+            batch=problem.batch,
         )
 
 

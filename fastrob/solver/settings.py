@@ -7,8 +7,8 @@ from typing import Any
 
 from fastrob.checks import whole_number
 from fastrob.kernels import Start
+from fastrob.solver.policy import Plan, Stage, contrast_plan, search_plan
 from fastrob.solver.problem import Problem
-from fastrob.solver.schedule import Plan, Stage, contrast_plan, search_plan
 
 MOST_EFFORT = 1000
 
@@ -29,7 +29,7 @@ class Search:
 
     def plan(self, problem: Problem, *, warm: bool = False) -> Plan:
         """A `warm` plan only refines the jobs' starts."""
-        if problem.contrast is not None:
+        if problem.goal.needs_all:
             return contrast_plan(self.effort, problem.norm, warm=warm)
         return search_plan(
             self.effort, problem.norm, problem.rivals.shape[1], warm=warm, large_image=problem.large_image
@@ -74,12 +74,10 @@ class BisectionPGD:
         return Plan([stage], bisection=True)
 
 
-Solver = Search | BisectionPGD
+SolverSettings = Search | BisectionPGD
 
 
-def checked_solver(solver: Any, default: Solver) -> Solver:
-    if solver is None:
-        return default
-    if not isinstance(solver, Solver):
+def checked_solver(solver: Any) -> SolverSettings | None:
+    if not isinstance(solver, SolverSettings | None):
         raise TypeError(f"solver must be fastrob.Search(...) or fastrob.BisectionPGD(...), not {solver!r}")
     return solver

@@ -1,26 +1,21 @@
 """From a model, data and methods to a report."""
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastrob.criteria import DEFAULT_FRACTIONS, HIGHER_IS_BETTER
-from fastrob.criteria.ranking import checked_fractions
-from fastrob.model import Classifier, open_session
-from fastrob.progress import progress
-from fastrob.solver import Solver
-from fastrob.solver.problem import checked_norm
+from fastrob.criteria import DEFAULT_FRACTIONS, HIGHER_IS_BETTER, Judge
+from fastrob.model import Classifier
+from fastrob.solver import SolverSettings
 from fastrob.study.contenders import contenders_of
 from fastrob.study.folder import RunFolder
 from fastrob.study.identity import differences
-from fastrob.study.inputs import Source, open_inputs, unsteady_data
-from fastrob.study.measuring import measure, rankings_of
-from fastrob.study.plan import Plan, default_part_size
+from fastrob.study.manifest import manifest_of
 from fastrob.study.ranks import World, world
 from fastrob.study.report import Report
 from fastrob.study.results import Results
-from fastrob.study.survey import Study, counting_from, survey
+from fastrob.study.runner import Part, Runner
+from fastrob.study.study import Study, blaming
 
 
 def compare(
@@ -35,7 +30,7 @@ def compare(
     fractions: Any = DEFAULT_FRACTIONS,
     norm: float = 2,
     contrast: Any = None,
-    solver: Solver | None = None,
+    solver: SolverSettings | None = None,
     reference: Any = None,
     draws: int = 4,
     output: str = "logit",
@@ -64,53 +59,20 @@ def compare(
         gallery: how many examples the report shows.
         shard: False keeps the work in this process, even under torchrun.
     """
-    source, contenders = open_inputs(x), contenders_of(methods, options, pool)
-    folder, peers = None if out is None else RunFolder(out), world() if shard else World()
+    folder, contenders = None if out is None else RunFolder(out), contenders_of(methods, options, pool)
+    judge = Judge(fractions, solver, reference, draws, output)
+    study = Study(contenders, (criteria,) if isinstance(criteria, str) else tuple(criteria), judge, gallery)
     if folder is not None:
         folder.manifest()
-    elements = _elements_of_first(classifier, source)
-    plan = Plan(
-        criteria=(criteria,) if isinstance(criteria, str) else tuple(criteria),
-        fractions=tuple(checked_fractions(fractions).tolist()),
-        norm=checked_norm(norm),
-        contrast=contrast,
-        solver=solver,
-        reference=reference,
-        draws=draws,
-        output=output,
-        seed=seed,
-        chunk_size=chunk_size,
-        inputs_per_part=default_part_size(elements) if inputs_per_part is None else inputs_per_part,
-        gallery=gallery,
-    )
-    study = survey(classifier, source, contenders, plan)
-    manifest = _agreed(study.manifest, peers)
+    question = {"norm": norm, "contrast": contrast, "seed": seed, "chunk_size": chunk_size}
+    runner = Runner.over(classifier, x, question, world() if shard else World(), inputs_per_part)
+    for label, contender in contenders.items():
+        with blaming(label):
+            contenders[label] = contender.prepared(runner)
+    manifest = _agreed(manifest_of(study, runner), runner.peers)
     if folder is None:
-        parts = [part for share in peers.gather(_work(study, None, peers)) for part in share]
-        return Report(manifest, _whole(parts, study))
-
-    manifest = folder.check(manifest) or manifest
-    folder.prepare()
-    _work(study, folder, peers)
-    peers.gather(None)
-    parts = [part for part in folder.read_all(manifest) if part is not None]
-    if peers.size > 1 and len(parts) < len(study.part_digests):
-        raise FileNotFoundError(
-            f"other ranks' results are not in {folder.path}; name a folder that all share"
-        )
-    report = Report(manifest, _whole(parts, study))
-    if peers.rank == 0:
-        report.save(folder.path)
-    peers.gather(None)
-    return report
-
-
-def _elements_of_first(classifier: Classifier, source: Source) -> int:
-    first = next(source.parts(1), None)
-    if first is None:
-        raise ValueError("x holds no inputs, so there is nothing to compare")
-    with open_session(classifier, first.load()) as session:
-        return math.prod(session.space.input_shape)
+        return Report(manifest, Results.joined(list(runner.run(study.measure, "compare").values())))
+    return _resumed(study, runner, folder, folder.check(manifest) or manifest)
 
 
 def _agreed(manifest: dict[str, Any], peers: World) -> dict[str, Any]:
@@ -125,34 +87,24 @@ def _agreed(manifest: dict[str, Any], peers: World) -> dict[str, Any]:
     return first
 
 
-def _work(study: Study, folder: RunFolder | None, peers: World) -> list[Results]:
-    """Measures this rank's unfinished parts. Returns them if there is no folder to hold them."""
+def _resumed(study: Study, runner: Runner, folder: RunFolder, manifest: dict[str, Any]) -> Report:
+    def save(part: Part) -> None:
+        if (
+            folder.read(manifest, part.index) is None
+        ):  # Another run in the same folder may have got there first.
+            folder.write(manifest, part.index, study.measure(part))
 
-    def unfinished(index: int) -> bool:
-        return folder is None or folder.read(study.manifest, index) is None
-
-    # All ranks go by one list of what is left, so that a resumed run is shared out evenly.
-    left = peers.gather([index for index in range(len(study.part_digests)) if unfinished(index)])[0]
-    mine, kept = set(left[peers.rank :: peers.size]), []
-    steps = len(rankings_of(study)) + len(study.plan.criteria)
-    name = "compare" if peers.size == 1 else f"compare, rank {peers.rank}"
-    with progress(steps * len(mine), name, "step") as advance:
-        for part in study.source.parts(study.plan.inputs_per_part) if mine else ():
-            if part.index not in mine:
-                continue
-            if not unfinished(part.index):  # Another run in the same folder got there first.
-                advance(steps)
-                continue
-            with counting_from(part.start):
-                results = measure(study, study.task(part), advance)
-            if folder is None:
-                kept.append(results)
-            else:
-                folder.write(study.manifest, part.index, results)
-    return kept
-
-
-def _whole(parts: list[Results], study: Study) -> Results:
-    if len(parts) < len(study.part_digests):
-        raise unsteady_data()
-    return Results.joined(parts)
+    folder.prepare()
+    runner.run(
+        save, "compare", [index for index, part in enumerate(folder.read_all(manifest)) if part is None]
+    )
+    parts = [part for part in folder.read_all(manifest) if part is not None]
+    if len(parts) < runner.parts:
+        raise FileNotFoundError(
+            f"other ranks' results are not in {folder.path}; name a folder that all share"
+        )
+    report = Report(manifest, Results.joined(parts))
+    if runner.peers.rank == 0:
+        report.save(folder.path)
+    runner.peers.gather(None)
+    return report

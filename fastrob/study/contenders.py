@@ -2,81 +2,112 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
 from fastrob.checks import as_tensor, one_of
 from fastrob.criteria.ranking import POOLS, feature_scores
-from fastrob.explainers import METHODS, Explanation, explain
+from fastrob.explainers import METHODS, Explanation
+from fastrob.explainers.explain import explained
 from fastrob.explainers.options import Options
 from fastrob.solver import Problem
-from fastrob.study.foreign import arity, is_captum, per_input_keywords, run_foreign
+from fastrob.study.foreign import arity, draws_at_random, is_captum, per_input_keywords, run_foreign
 from fastrob.study.identity import described
 from fastrob.study.inputs import pick
-from fastrob.study.plan import Task
+from fastrob.study.runner import Part, Runner
 
 MOST_METHODS = 32
 # Insertion and sufficiency both keep the top features; deletion and necessity both take them away.
-_GOALS = {
-    "necessity": "necessity",
-    "deletion": "necessity",
-    "sufficiency": "sufficiency",
-    "insertion": "sufficiency",
-}
+_OPTIMISED_FOR = {"deletion": "necessity", "insertion": "sufficiency"}
 
 
 @dataclass(frozen=True, eq=False)
-class BuiltIn:
-    name: str
+class Contender:
     options: dict[str, Any]
 
-    def goal(self, criterion: str) -> str | None:
-        """What the ranking that `criterion` judges is optimised for."""
-        return self.options.get("criterion", _GOALS[criterion]) if METHODS[self.name].optimises else None
+    @property
+    def per_input(self) -> dict[str, Any]:
+        """The values that may hold one row per input."""
+        return {name: self.options[name] for name in self.options.keys() & {"reference"}}
 
-    def explain(self, task: Task, goal: str | None) -> Explanation:
-        keywords: dict[str, Any] = task.common | self.options | ({} if goal is None else {"criterion": goal})
-        if "reference" in keywords:
-            keywords["reference"] = task.like_x("reference", keywords["reference"])
-        if not METHODS[self.name].contrastive:
-            keywords["contrast"] = None
-        return explain(task.classifier, task.batch, self.name, **keywords)
+    def optimised_for(self, criterion: str) -> str | None:
+        """What the ranking that `criterion` judges is optimised for."""
+        return None
+
+    def prepared(self, runner: Runner) -> Self:
+        """With whatever it must first learn from the data."""
+        return self
+
+    def explain(self, part: Part, criterion: str | None) -> Explanation:
+        raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:
-        return {"kind": "built-in", "name": self.name, "options": described(self.options)}
+        raise NotImplementedError
+
+    def _options_of(self, part: Part) -> dict[str, Any]:
+        return self.options | {name: part.share_of(name, value) for name, value in self.per_input.items()}
 
 
 @dataclass(frozen=True, eq=False)
-class Foreign:
+class BuiltIn(Contender):
+    name: str
+    background: Any = None  # drawn from the inputs
+
+    def optimised_for(self, criterion: str) -> str | None:
+        usual = _OPTIMISED_FOR.get(criterion, criterion)
+        return self.options.get("criterion", usual) if METHODS[self.name].optimises else None
+
+    def prepared(self, runner: Runner) -> Self:
+        draws = self.name == "eg" and "background" not in self.options
+        return replace(self, background=runner.background()) if draws else self
+
+    def explain(self, part: Part, criterion: str | None) -> Explanation:
+        options = {
+            "background": self.background,
+            **self._options_of(part),
+            "criterion": criterion or "necessity",
+        }
+        return explained(part.problem, self.name, Options(**options))
+
+    def describe(self) -> dict[str, Any]:
+        drawn = {} if self.background is None else {"background": f"{len(self.background)} of the inputs"}
+        return {"kind": "built-in", "name": self.name, "options": described(self.options | drawn)}
+
+
+@dataclass(frozen=True, eq=False)
+class Foreign(Contender):
     """A Captum object or class, or a function."""
 
     method: Any
-    options: dict[str, Any]
     pool: str | None
+    seeded: bool = False  # whether it needs the global generators seeded
 
-    def goal(self, criterion: str) -> str | None:
-        if _name_of(self.method) != "GreedyAS":  # fastrob's own, behind Captum's interface
-            return None
-        return getattr(self.method, "options", {}).get("criterion", "necessity")
+    @property
+    def per_input(self) -> dict[str, Any]:
+        return {name: self.options[name] for name in self.options.keys() & per_input_keywords(self.method)}
 
-    def explain(self, task: Task, goal: str | None) -> Explanation:
-        options = self.options | {
-            key: task.like_x(key, self.options[key])
-            for key in self.options.keys() & per_input_keywords(self.method)
-        }
-        with task.open() as problem:
-            scores, gradients = run_foreign(self.method, options, problem)
-            space = problem.space
-            # Captum scores elements, even where there are just as many groups in another order.
-            one_each = is_captum(self.method) and space.feature_shape == space.input_shape
-            return _explanation(problem, scores, self.pool or ("sum" if one_each else None), gradients)
+    def optimised_for(self, criterion: str) -> str | None:
+        ours = _name_of(self.method) == "GreedyAS"  # behind Captum's interface
+        return getattr(self.method, "options", {}).get("criterion", "necessity") if ours else None
+
+    def prepared(self, runner: Runner) -> Self:
+        with runner.first(2) as part:
+            return replace(self, seeded=draws_at_random(lambda: self.explain(part, None).scores))
+
+    def explain(self, part: Part, criterion: str | None) -> Explanation:
+        problem, space = part.problem, part.problem.space
+        scores, gradients = run_foreign(self.method, self._options_of(part), problem, self.seeded)
+        # Captum scores elements, even where there are just as many groups in another order.
+        one_each = is_captum(self.method) and space.feature_shape == space.input_shape
+        return _explanation(problem, scores, self.pool or ("sum" if one_each else None), gradients)
 
     def describe(self) -> dict[str, Any]:
+        kind = "captum" if is_captum(self.method) else "function"
         return {
-            "kind": "captum" if is_captum(self.method) else "function",
+            "kind": kind,
             "name": _name_of(self.method),
             "options": described(self.options),
             "pool": self.pool,
@@ -84,37 +115,35 @@ class Foreign:
 
 
 @dataclass(frozen=True, eq=False)
-class Precomputed:
+class Precomputed(Contender):
     scores: Any  # one row per input
     pool: str | None
     made: Explanation | None = None  # where the scores come from, if fastrob made them
 
-    def goal(self, criterion: str) -> str | None:
+    @property
+    def per_input(self) -> dict[str, Any]:
+        return {"the scores": self.scores}
+
+    def optimised_for(self, criterion: str) -> str | None:
         return None if self.made is None else self.made.criterion
 
-    def explain(self, task: Task, goal: str | None) -> Explanation:
-        with task.open() as problem:
-            return self.on(problem, task)
+    def rows_of(self, part: Part) -> Tensor:
+        return as_tensor("scores", pick(self.scores, part.rows))
 
-    def on(self, problem: Problem, task: Task) -> Explanation:
-        if self.made is not None and not pick(self.made.label, task.rows).cpu().equal(
-            problem.session.label.cpu()
-        ):
+    def explain(self, part: Part, criterion: str | None) -> Explanation:
+        made, label = self.made, part.problem.goal.label
+        if made is not None and not pick(made.label, part.rows).to(label).equal(label):
             raise ValueError(
                 "it explains other predictions than these; use the same model and inputs, in one order"
             )
-        scores = as_tensor("scores", pick(self.scores, task.rows))
-        if widths := self.widths(problem):
-            scores = scores[:, : widths[1]]
-        return _explanation(
-            problem, scores, self.pool, math.nan if self.made is None else self.made.gradients
-        )
+        scores = self.rows_of(part)[:, : widths[1]] if (widths := self.widths(part)) else self.rows_of(part)
+        return _explanation(part.problem, scores, self.pool, math.nan if made is None else made.gradients)
 
-    def widths(self, problem: Problem) -> tuple[int, int] | None:
+    def widths(self, part: Part) -> tuple[int, int] | None:
         """The length of a row of scores, and how much of it these inputs use, where inputs may differ in
         length as texts do. The scores are then padded to the longest input of all the parts."""
-        space, row = problem.space, tuple(as_tensor("scores", pick(self.scores, range(1))).shape[1:])
-        if problem.session.batch.groups is None:
+        space, row = part.problem.space, tuple(as_tensor("scores", pick(self.scores, range(1))).shape[1:])
+        if part.problem.batch.groups is None:
             return None
         if len(row) == 1 == len(space.feature_shape) and row != space.input_shape:
             return row[0], space.features
@@ -124,24 +153,9 @@ class Precomputed:
         return {"kind": "array", "name": "precomputed", "options": {}, "pool": self.pool}
 
 
-Contender = BuiltIn | Foreign | Precomputed
-
-
 def _explanation(problem: Problem, scores: Tensor, pool: str | None, gradients: float) -> Explanation:
-    session, space = problem.session, problem.space
-    features = feature_scores(space, scores, pool if scores.shape[1:] == space.input_shape else None)
-    return Explanation(
-        features.view(len(space), *space.feature_shape),
-        "given",
-        session.label,
-        problem.contrast,
-        None,
-        gradients,
-        problem.seed,
-        classifier=session.classifier,
-        batch=session.batch,
-        space=space,
-    )
+    pool = pool if scores.shape[1:] == problem.space.input_shape else None
+    return Explanation.of(problem, feature_scores(problem.space, scores, pool), "given", None, gradients)
 
 
 def contenders_of(
@@ -206,23 +220,23 @@ def _contender(label: str, method: Any, options: dict[str, Any], pool: str | Non
             )
         options = {name: value for name, value in options.items() if value is not None}
         Options(**options)
-        return BuiltIn(method, options)
+        return BuiltIn(options, method)
     if (pool := options.pop("pool", pool)) is not None:
         one_of("pool", pool, POOLS)
     if isinstance(method, partial) and is_captum(getattr(method.func, "__self__", None)):
         method, options = method.func, method.keywords | options
     if is_captum(owner := getattr(method, "__self__", method)):
-        return Foreign(owner, options, pool)
+        return Foreign(options, owner, pool)
     if callable(method):
         arity(method, options)
-        return Foreign(method, options, pool)
+        return Foreign(options, method, pool)
     if options:
         raise ValueError(f"{label!r} is precomputed, so its only option is pool, not {next(iter(options))}")
     if isinstance(method, Explanation):
-        return Precomputed(method.scores, None, method)
+        return Precomputed({}, method.scores, None, method)
     if isinstance(method, Mapping) or not hasattr(method, "__getitem__") or getattr(method, "ndim", 1) == 0:
         raise TypeError(
             f"method {label!r} must be a name, a Captum object, a function, an Explanation or an array of "
             f"scores, not {type(method).__name__}"
         )
-    return Precomputed(method, pool)
+    return Precomputed({}, method, pool)

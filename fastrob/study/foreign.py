@@ -5,7 +5,7 @@ import inspect
 import math
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from fastrob.checks import as_tensor
-from fastrob.model import Session, Shared
-from fastrob.model.borrowing import borrow
+from fastrob.model import Shared
+from fastrob.model.modules import borrowed
 from fastrob.solver import Problem
 from fastrob.study.inputs import following
 
@@ -36,27 +36,27 @@ def per_input_keywords(method: Any) -> tuple[str, ...]:
     return ("feature_mask", "reference") if drawn else ("feature_mask", "reference", "baselines")
 
 
-def run_foreign(method: Any, options: dict[str, Any], problem: Problem) -> tuple[Tensor, float]:
+def run_foreign(method: Any, options: dict[str, Any], problem: Problem, seeded: bool) -> tuple[Tensor, float]:
     """The method's scores, and the gradients it took per input, or NaN if they cannot be counted."""
-    session, space = problem.session, problem.space
-    model, runner = session.classifier.model, session.runner
-    x = space.x.view(len(space), *space.input_shape).to(runner.device, runner.dtype, copy=True)
+    space, model, parts = problem.space, problem.classifier.model, []
+    x = space.x.view(len(space), *space.input_shape).to(problem.model.device, problem.model.dtype, copy=True)
     own_function = is_captum(method) and getattr(method, "forward_func", model) is not model
-    with borrow(method.forward_func if own_function else model) as loan:
+    with ExitStack() as stack:
         if own_function:
-            with loan.taking_whatever_runs():
-                _check_same_model(method.forward_func, x, session)
-        direct = own_function or _returns_scores_from_x_alone(session, x)
-        _seed_globally(problem.seed)
-        parts = []
-        with _counting_gradients(model) as gradients, torch.enable_grad():
+            stack.enter_context(borrowed(method.forward_func))
+            _check_same_model(method.forward_func, x, problem)
+        direct = own_function or _returns_scores_from_x_alone(problem, x)
+        if seeded:
+            stack.callback(_seed_globally(problem.seed))
+        gradients = stack.enter_context(_counting_gradients(model))
+        with torch.enable_grad(), problem.model.autograd.context():
             # Extra arguments follow their row through any repeat only if there is one row.
             for rows in [range(len(x))] if direct else [range(row, row + 1) for row in range(len(x))]:
+                per_input = options.keys() & per_input_keywords(method)
                 keywords = options | {
-                    key: following(key, options[key], rows, len(x), x.ndim)
-                    for key in options.keys() & per_input_keywords(method)
+                    key: following(key, options[key], rows, len(x), x.ndim) for key in per_input
                 }
-                function = model if direct else _OneInput(session, rows[0])
+                function = model if direct else _OneInput(problem, rows[0])
                 parts.append(_call(method, function, x[rows].clone(), problem, rows, keywords))
     return torch.cat(parts), sum(gradients) / len(x) if gradients else math.nan
 
@@ -64,10 +64,10 @@ def run_foreign(method: Any, options: dict[str, Any], problem: Problem) -> tuple
 def _call(
     method: Any, model: Any, x: Tensor, problem: Problem, rows: range, keywords: dict[str, Any]
 ) -> Tensor:
-    target = problem.session.label[rows].to(x.device)
+    target = problem.goal.label[rows].to(x.device)
     function = _on_model(method, model).attribute if is_captum(method) else method
-    if problem.contrast is not None and "contrast" in inspect.signature(function).parameters:
-        keywords = {"contrast": problem.contrast[rows].to(x.device)} | keywords
+    if problem.goal.contrast is not None and "contrast" in inspect.signature(function).parameters:
+        keywords = {"contrast": problem.goal.contrast[rows].to(x.device)} | keywords
     if is_captum(method):
         scores = function(x.requires_grad_(), target=target, **keywords)
     else:
@@ -102,15 +102,15 @@ def arity(function: Callable[..., Any], keywords: dict[str, Any]) -> int:
 class _OneInput(nn.Module):
     """The classifier's logits for variations of one input, with that input's extra arguments filled in."""
 
-    def __init__(self, session: Session, row: int) -> None:
+    def __init__(self, problem: Problem, row: int) -> None:
         super().__init__()
-        self.model = session.classifier.model  # A submodule, so that methods which hook layers find them.
-        self._session, self._row = session, row
+        self.model = problem.classifier.model  # A submodule, so that methods which hook layers find them.
+        self._problem, self._row = problem, row
         self.training = False
 
     def forward(self, x: Tensor) -> Tensor:
-        source = self._session.everyone[self._row].expand(len(x))
-        return self._session.runner.logits(x.flatten(1), source)
+        source = self._problem.space.everyone[self._row].expand(len(x))
+        return self._problem.logits(x.flatten(1), source)
 
 
 def _on_model(method: Any, model: Any) -> Any:
@@ -128,21 +128,24 @@ def _on_model(method: Any, model: Any) -> Any:
     return method
 
 
-def _returns_scores_from_x_alone(session: Session, x: Tensor) -> bool:
-    if session.batch.args or session.batch.kwargs or session.classifier.threshold is not None:
+def _returns_scores_from_x_alone(problem: Problem, x: Tensor) -> bool:
+    if problem.batch.args or problem.batch.kwargs or problem.classifier.threshold is not None:
         return False
-    scores = session.classifier.model(x[:1].clone())
-    return isinstance(scores, Tensor) and scores.shape == (1, session.classes)
+    scores = problem.classifier.model(x[:1].clone())
+    return isinstance(scores, Tensor) and scores.shape == (1, problem.goal.classes)
 
 
-def _check_same_model(function: Callable[..., Any], x: Tensor, session: Session) -> None:
+def _check_same_model(function: Callable[..., Any], x: Tensor, problem: Problem) -> None:
     mend = "Build it on classifier.model, or pass its class, as in captum.attr.Saliency"
-    extras = [*session.batch.args, *session.batch.kwargs.values()]
+    extras = [*problem.batch.args, *problem.batch.kwargs.values()]
     if not all(isinstance(extra, Shared) for extra in extras):
         raise ValueError(
             f"it wraps a function of its own, which cannot get each input's extra arguments. {mend}"
         )
-    scores, wanted = function(x[: session.chunk].clone()), session.clean[: session.chunk].softmax(1)
+    scores, wanted = (
+        function(x[: problem.model.chunk].clone()),
+        problem.clean[: problem.model.chunk].softmax(1),
+    )
     if isinstance(scores, Tensor) and scores.shape == wanted.shape:
         scores = scores.to(wanted)
         if any((one - wanted).abs().max() <= _SAME_PROBABILITY for one in (scores, scores.softmax(1))):
@@ -153,13 +156,35 @@ def _check_same_model(function: Callable[..., Any], x: Tensor, session: Session)
     )
 
 
-def _seed_globally(seed: int) -> None:
-    """Other libraries draw from the global generators, which `borrow` restores."""
+def draws_at_random(scores: Callable[[], Tensor]) -> bool:
+    """The global generators belong to every thread, so they are touched only for a method that needs them."""
+    restore = _saved_generators()
+    if differ := not scores().equal(scores()):
+        restore()
+    return differ
+
+
+def _seed_globally(seed: int) -> Callable[[], object]:
+    """Returns what undoes it."""
+    restore = _saved_generators()
     torch.default_generator.manual_seed(seed % 2**63)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed % 2**63)
     np.random.seed(seed % 2**32)
     random.seed(seed)
+    return restore
+
+
+def _saved_generators() -> Callable[[], object]:
+    undo = ExitStack()
+    undo.callback(torch.set_rng_state, torch.get_rng_state())
+    undo.callback(np.random.set_state, np.random.get_state())
+    undo.callback(random.setstate, random.getstate())
+    if (
+        torch.cuda.is_initialized()
+    ):  # Reading a GPU's state would start CUDA in a program that has not used it.
+        undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+    return undo.close
 
 
 @contextmanager

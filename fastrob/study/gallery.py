@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 
 from fastrob.explainers import Explanation
-from fastrob.study.plan import Task
+from fastrob.study.runner import Part
 
 _DOTS_PER_INCH = 110
 
 
-def examples(task: Task, explanations: Mapping[tuple[str, str | None], Explanation]) -> list[dict[str, Any]]:
-    """Those of the gallery's inputs that are in this task. They are spread evenly, never picked by result."""
-    shown = set(
-        np.linspace(0, task.count - 1, min(task.plan.gallery, task.count)).round().astype(int).tolist()
-    )
+def examples(
+    part: Part, gallery: int, explanations: Mapping[tuple[str, str | None], Explanation]
+) -> list[dict[str, Any]]:
+    """Those of the gallery's inputs that are in this part. They are spread evenly, never picked by result."""
+    shown = set(np.linspace(0, part.count - 1, min(gallery, part.count)).round().astype(int).tolist())
     rankings = Counter(label for label, _ in explanations)
-    titled = max(explanations.values(), key=lambda one: one.contrast is not None)
+    titled = next(iter(explanations.values()))
     return [
         {
             "input": position,
@@ -31,7 +31,7 @@ def examples(task: Task, explanations: Mapping[tuple[str, str | None], Explanati
                 for (label, goal), explanation in explanations.items()
             ],
         }
-        for row, position in enumerate(task.rows)
+        for row, position in enumerate(part.rows)
         if position in shown
     ]
 

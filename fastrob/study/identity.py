@@ -18,9 +18,8 @@ import torch
 from torch import Tensor
 
 from fastrob.checks import as_tensor, generator
-from fastrob.model import Session
-from fastrob.model.borrowing import borrow
 from fastrob.model.space import rows_of
+from fastrob.solver import Problem
 
 _PROJECTIONS = 4
 # The model is sketched at the inputs, and at these shares of the way to random points within bounds.
@@ -82,29 +81,22 @@ def _hash(data: Any) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def weights_digest(session: Session) -> str:
-    """Of every module that runs in a pass, also those that a plain function closes over."""
-    with borrow(session.classifier.model) as loan, loan.taking_whatever_runs():
-        session.logits(session.space.x[:1], session.everyone[:1])
-        return digest(loan.weights)
-
-
-def model_sketch(session: Session) -> dict[str, Any]:
-    space = session.space
-    source = session.everyone.repeat(len(_SKETCH_STEPS))
+def model_sketch(problem: Problem) -> dict[str, Any]:
+    space = problem.space
+    source = space.everyone.repeat(len(_SKETCH_STEPS))
     x, reach = space.x[source], float(space.x.abs().max()) or 1.0
     lower, upper = rows_of(space.lower, source), rows_of(space.upper, source)
     lower, upper = lower.where(lower.isfinite(), x - reach), upper.where(upper.isfinite(), x + reach)
     far = lower.lerp(upper, torch.rand(x.shape, generator=generator(0), dtype=torch.float32).to(x))
     steps = x.new_tensor(_SKETCH_STEPS).repeat_interleave(len(space))[:, None]
     points = x.lerp(far, steps).where(rows_of(space.movable, source), x)
-    return sketch(session.logits(points, source), noise_share(session))
+    return sketch(problem.logits(points, source), noise_share(problem))
 
 
-def noise_share(session: Session) -> float:
+def noise_share(problem: Problem) -> float:
     """How far this model's outputs may differ between machines, as a share of their size."""
-    size = session.clean.nan_to_num(0, 0, 0).abs().amax(1)
-    return max(_LEAST_NOISE, _CLEARANCES * float(session.clearance.max() / size.max().clamp(min=1e-30)))
+    size = problem.clean.nan_to_num(0, 0, 0).abs().amax(1)
+    return max(_LEAST_NOISE, _CLEARANCES * float(problem.clearance.max() / size.max().clamp(min=1e-30)))
 
 
 def sketch(rows: Tensor, share: float) -> dict[str, Any]:

@@ -19,28 +19,25 @@ _INPUT_KEYS = ("x", "input", "inputs", "image", "img", "pixel_values", "text", "
 _LABEL_KEYS = ("y", "label", "labels", "target", "targets")
 
 
-@dataclass(frozen=True)
-class Part:
-    """Inputs `start` to `stop`. `load()` gives them as a classifier takes them."""
-
-    index: int
-    start: int
-    stop: int
-    load: Callable[[], Any]
+# The positions of some inputs, and what gives them as a classifier takes them.
+Group = tuple[range, Callable[[], Any]]
 
 
 @dataclass(frozen=True)
 class Indexed:
     """Inputs that can be read in any order. `take` gives those at some rising positions."""
 
-    count: int
+    length: int
     take: Callable[[Sequence[int]], Any]
     shuffled: bool = False  # whether they came from a loader whose own order is random
 
-    def parts(self, size: int) -> Iterator[Part]:
-        for index, start in enumerate(range(0, self.count, size)):
-            stop = min(start + size, self.count)
-            yield Part(index, start, stop, partial(self.take, range(start, stop)))
+    def count(self) -> int:
+        return self.length
+
+    def parts(self, size: int) -> Iterator[Group]:
+        for start in range(0, self.length, size):
+            rows = range(start, min(start + size, self.length))
+            yield rows, partial(self.take, rows)
 
 
 @dataclass(frozen=True)
@@ -49,20 +46,21 @@ class Stream:
 
     read: Callable[[], Iterable[Any]]
     collate: Callable[[list[Any]], Any]
-    count: None = None
     shuffled: bool = False
 
+    def count(self) -> int:
+        return sum(1 for _ in self.read())
+
     def take(self, rows: Sequence[int]) -> Any:
-        wanted = set(rows)
-        items = [item for row, item in enumerate(islice(self.read(), rows[-1] + 1)) if row in wanted]
+        items = [item for row, item in enumerate(islice(self.read(), rows[-1] + 1)) if row in rows]
         if len(items) < len(rows):
             raise unsteady_data()
         return self.collate(items)
 
-    def parts(self, size: int) -> Iterator[Part]:
+    def parts(self, size: int) -> Iterator[Group]:
         items = iter(self.read())
         for index, group in enumerate(iter(lambda: list(islice(items, size)), [])):
-            yield Part(index, index * size, index * size + len(group), partial(self.collate, group))
+            yield range(index * size, index * size + len(group)), partial(self.collate, group)
 
 
 Source = Indexed | Stream
@@ -190,11 +188,7 @@ def _fixed_order(batches: Any, size: int) -> tuple[Sequence[int], bool]:
         return sorted(map(int, sampler.indices)), True
     if isinstance(sampler, data.RandomSampler) and not sampler.replacement and len(sampler) == size:
         return range(size), True
-    with torch.random.fork_rng([]):
-        first, second = (
-            list(sampler) if sampler is not None else [row for batch in batches for row in batch]
-            for _ in range(2)
-        )
+    first, second = (list(sampler or (row for batch in batches for row in batch)) for _ in range(2))
     if first == second:
         return first, False
     if sorted(first) != sorted(second):

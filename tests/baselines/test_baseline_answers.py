@@ -15,11 +15,6 @@ REFERENCE = torch.tensor([0.1, 0.5, 0.3, 0.2, 0.9, 0.4], dtype=torch.float64)
 GROUPS = torch.tensor([0, 0, 1, 2, 2, 1])
 
 
-@pytest.fixture
-def captum():
-    return pytest.importorskip("captum.attr")
-
-
 def linear(device="cpu", bounds=(0, 1), **space):
     weight = WEIGHT.to(device)
     return fr.Classifier(lambda x: x @ weight.T, bounds=bounds, **space)
@@ -42,7 +37,7 @@ def test_grad_is_the_size_of_the_weights_per_unit_of_scale(device):
 
 @pytest.mark.parametrize("contrast", [None, 2])
 @pytest.mark.parametrize("method", ["ig", "eg", "loo", "shap"])
-def test_a_linear_model_gives_weight_times_the_way_from_the_reference(captum, device, method, contrast):
+def test_a_linear_model_gives_weight_times_the_way_from_the_reference(device, method, contrast):
     frozen = torch.arange(6) == 1
     given = {"background": REFERENCE[None]} if method == "eg" else {"reference": REFERENCE}
     classifier = linear(device, groups=GROUPS, frozen=frozen)
@@ -53,28 +48,28 @@ def test_a_linear_model_gives_weight_times_the_way_from_the_reference(captum, de
 
 
 @pytest.mark.parametrize("method", ["ig", "loo", "shap"])
-def test_the_default_reference_is_zero_or_the_nearest_bound(captum, method):
+def test_the_default_reference_is_zero_or_the_nearest_bound(method):
     for bounds, reference in [(None, 0), ((-5, 5), 0), ((1, 2), 1)]:
         scores = fr.explain(linear(bounds=bounds), X + 1, method).scores
         torch.testing.assert_close(scores, WEIGHT[0] * (X + 1 - reference), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("method", ["ig", "shap"])
-def test_scores_add_up_to_the_rise_from_the_reference(captum, method):
+def test_scores_add_up_to_the_rise_from_the_reference(method):
     model = smooth_network()
     found = fr.explain(fr.Classifier(model, bounds=(0, 1)), X, method, reference=REFERENCE)
     rise = (model(X) - model(REFERENCE)).gather(1, found.label[:, None])[:, 0]
     torch.testing.assert_close(found.scores.sum(1), rise, atol=1e-5, rtol=0)
 
 
-def test_eg_converges_to_the_mean_over_the_background(captum):
+def test_eg_converges_to_the_mean_over_the_background():
     background = torch.rand(50, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     classifier = against_zero(lambda x: x.square().sum(1))
     scores = fr.explain(classifier, X, "eg", background=background, samples=20_000).scores
     torch.testing.assert_close(scores, X.square() - background.square().mean(0), atol=0.015, rtol=0)
 
 
-def test_eg_repeats_a_shorter_text_without_its_padding(captum):
+def test_eg_repeats_a_shorter_text_without_its_padding():
     words = torch.tensor([[[9.0, 9], [1, 2], [3, 4], [9, 9]]])
     background = fr.Batch(words, frozen=(words == 9))
     classifier = fr.Classifier(lambda x: torch.stack([x.sum((1, 2)), -x.sum((1, 2))], 1), bounds=None)
@@ -102,12 +97,12 @@ def triples(x):
 
 
 @pytest.mark.parametrize(("score", "samples", "error"), [(pairs, 2, 1e-5), (triples, 4000, 0.02)])
-def test_shap_gives_the_exact_shapley_values(captum, score, samples, error):
+def test_shap_gives_the_exact_shapley_values(score, samples, error):
     scores = fr.explain(against_zero(score), X, "shap", samples=samples).scores
     torch.testing.assert_close(scores, torch.stack([shapley_values(score, x) for x in X]), atol=error, rtol=0)
 
 
-def test_loo_is_the_fall_from_removing_each_feature(captum):
+def test_loo_is_the_fall_from_removing_each_feature():
     model = smooth_network()
     found = fr.explain(fr.Classifier(model, bounds=(0, 1)), X, "loo", reference=REFERENCE)
     for x, label, scores in zip(X, found.label, found.scores, strict=True):
@@ -115,7 +110,7 @@ def test_loo_is_the_fall_from_removing_each_feature(captum):
         torch.testing.assert_close(scores, falls, atol=1e-6, rtol=0)
 
 
-def test_a_large_constant_in_the_logits_does_not_swamp_loo(captum):
+def test_a_large_constant_in_the_logits_does_not_swamp_loo():
     scores = fr.explain(against_zero(lambda x: 1e9 + x @ WEIGHT[0]), X, "loo").scores
     torch.testing.assert_close(scores, WEIGHT[0] * X, atol=1e-5, rtol=0)
 
@@ -180,3 +175,15 @@ def test_random_is_uniform_and_differs_between_inputs_and_seeds():
     scores, others = (fr.explain(linear(), x, "random", seed=seed).scores for seed in (0, 1))
     assert (scores.argmax(1).bincount() / len(x) - 1 / 6).abs().max() < 0.03
     assert (scores.argmax(1) == others.argmax(1)).float().mean() < 0.2
+
+
+@pytest.mark.parametrize(("method", "name"), [("ig", "IntegratedGradients"), ("loo", "FeatureAblation")])
+def test_captum_gives_the_same_scores(device, method, name):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(6, 9), torch.nn.Tanh(), torch.nn.Linear(9, 3))
+    x, start = torch.rand(2, 4, 6)
+    expected = getattr(pytest.importorskip("captum.attr"), name)(model).attribute(
+        x, start, model(x).argmax(1)
+    )
+    found = fr.explain(fr.Classifier(model.to(device), bounds=(0, 1)), x, method, reference=start)
+    torch.testing.assert_close(found.scores.cpu(), expected.float(), rtol=1e-4, atol=1e-6)

@@ -12,7 +12,6 @@ import fastrob as fr
 from fastrob.explainers import METHODS
 
 BASELINES = ["grad", "ig", "eg", "shap", "loo", "bbmp", "cfx", "anchor", "random"]
-CAPTUM = ["ig", "eg", "shap", "loo"]
 _random = torch.Generator().manual_seed(0)
 X, BACKGROUND = torch.rand(2, 5, 2, 4, generator=_random, dtype=torch.float64)
 OFFSET = 0.2 * torch.rand(5, 3, generator=_random, dtype=torch.float64)
@@ -35,8 +34,6 @@ class Watched(nn.Module):
 
 
 def explain(model, method, rows=slice(None), **options):
-    if method in CAPTUM:
-        pytest.importorskip("captum")
     batch = fr.Batch(X[rows], args=(torch.arange(5)[rows],), groups=GROUPS[rows], frozen=FROZEN[rows])
     defaults = {"samples": 12} if "samples" in METHODS[method].options else {}
     defaults |= {"background": BACKGROUND} if method == "eg" else {}
@@ -100,7 +97,6 @@ def test_an_empty_batch_has_no_scores(method):
 
 @pytest.mark.parametrize("method", ["shap", "loo", "anchor"])
 def test_methods_without_gradients_explain_a_model_that_has_none(method):
-    pytest.importorskip("captum")
     classifier = fr.Classifier(
         lambda x: torch.stack([x[:, 2].round(), 0.5 + 0 * x[:, 0]], 1).detach(), bounds=(0, 1)
     )
@@ -109,7 +105,6 @@ def test_methods_without_gradients_explain_a_model_that_has_none(method):
 
 @pytest.mark.parametrize("method", ["ig", "shap", "loo", "bbmp", "anchor"])
 def test_nan_at_the_reference_is_an_error(method):
-    pytest.importorskip("captum")
     classifier = fr.Classifier(lambda x: torch.stack([(x - 0.95).sqrt().sum(1), -x[:, 0]], 1), bounds=(0, 1))
     with pytest.raises(ValueError, match="NaN"):
         fr.explain(classifier, torch.ones(1, 4), method, samples=8)
@@ -141,13 +136,11 @@ def test_too_many_features_are_refused_with_the_alternative(method):
         fr.explain(classifier, torch.rand(1, 3, 224, 224), method)
 
 
-def test_only_captums_methods_need_captum(monkeypatch):
+def test_no_method_needs_captum(monkeypatch):
     for module in ("captum", "captum.attr"):
         monkeypatch.setitem(sys.modules, module, None)
     classifier, x = fr.Classifier(lambda x: x, bounds=(0, 1)), torch.tensor([[0.9, 0.2]])
     for method in BASELINES:
-        if method in CAPTUM:
-            with pytest.raises(ModuleNotFoundError, match=r"pip install .*\[captum\]"):
-                fr.explain(classifier, x, method, background=x if method == "eg" else None)
-        else:
-            assert fr.explain(classifier, x, method).scores.any()
+        options = {"background": 1 - x} if method == "eg" else {}
+        assert fr.explain(classifier, x, method, **options).scores.any()
+    assert fr.compare(classifier, x, gallery=0).methods == ["grad", "ig", "greedy-as", "random"]

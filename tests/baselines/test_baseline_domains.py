@@ -7,7 +7,6 @@ from torch import nn
 
 import fastrob as fr
 
-pytest.importorskip("captum")
 pytestmark = pytest.mark.parametrize("method", ["ig", "eg", "shap", "loo", "bbmp", "cfx", "anchor"])
 WORDS = ["the", "film", "was", "superb", "long", "and"]
 

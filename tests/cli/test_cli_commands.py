@@ -11,6 +11,7 @@ import torch
 import fastrob as fr
 
 QUICK = "--criteria necessity,deletion --effort 0.5"
+pytestmark = pytest.mark.usefixtures("device")
 
 
 def rows_of(path):
@@ -94,8 +95,7 @@ def test_explain_replaces_nothing_unasked(cli):
 
 @pytest.mark.parametrize("method", ["eg", "random"])
 def test_methods_that_draw_at_random_differ_between_parts(cli, monkeypatch, method):
-    pytest.importorskip("captum")
-    monkeypatch.setattr("fastrob.cli.explaining.default_part_size", lambda elements: 6)
+    monkeypatch.setattr("fastrob.study.runner._PART_SIZES", [(2**30, 6)])
     cli(f"explain --data x.npy --method {method} --pictures 0", "vectors")
     scores = np.load("fastrob-explain/scores.npy")
     assert len(np.unique(scores, axis=0)) == 12
@@ -105,7 +105,7 @@ def test_ctrl_c_leaves_no_partial_results(cli, monkeypatch):
     def interrupted(*args, **kwargs):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("fastrob.cli.explaining.explain", interrupted)
+    monkeypatch.setattr("fastrob.cli.explaining.explained", interrupted)
     cli("explain --data x.npy --out mine", "vectors", status=130)
     assert list(Path("mine").iterdir()) == []
 
@@ -128,7 +128,7 @@ def test_a_folder_of_images_is_read_in_order(cli):
 
 
 def test_texts_of_any_length_go_from_explain_to_evaluate_in_parts(cli, monkeypatch):
-    monkeypatch.setattr("fastrob.cli.explaining.default_part_size", lambda elements: 2)
+    monkeypatch.setattr("fastrob.study.runner._PART_SIZES", [(2**30, 2)])
     Path("t.txt").write_text("=1+1 good\na bad\na very bad film ,\n")
     cli("explain --data t.txt --method grad --out mine --pictures 1", "texts")
     found = [(row["input"], row["prediction"], row["top 1"], row["top 3"]) for row in rows_of("mine/top.csv")]

@@ -86,7 +86,7 @@ def test_the_budget_holds_and_frozen_features_are_never_ranked(device, criterion
     frozen, x = torch.arange(48) < 8, torch.rand(1, 48, generator=seeded(0)).to(device)
     classifier = fr.Classifier(mlp(48).to(device), bounds=(0, 1), frozen=frozen)
     found = fr.explain(classifier, x, criterion=criterion, budget=budget, chunk_size=1)
-    assert device.type == "cuda" or 0.3 * budget < found.gradients <= budget
+    assert 0.3 * budget < found.gradients <= budget
     assert sorted(found.top(48)[0]) == list(range(8, 48))
     assert (found.scores[0, :8] == 0).all() and (found.scores[0, 8:] > 0).all()
 

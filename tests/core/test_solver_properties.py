@@ -4,8 +4,10 @@ from core_cases import NORMS, RowByRow, linear, mlp, seeded
 
 import fastrob as fr
 from fastrob.kernels import Start
-from fastrob.solver.schedule import Stage
-from tests.twin import Twin, seated_workspace
+from fastrob.solver.goals import Flip
+from fastrob.solver.policy import Stage
+from fastrob.solver.stepping import MOST_BLIND_STEPS
+from tests.twin import Twin, answer, seated_workspace
 
 
 def inputs(device, rows=12, n=24, seed=0):
@@ -38,9 +40,7 @@ def test_a_row_depends_on_neither_its_neighbours_nor_the_chunk(device, norm):
     assert whole.solved.sum() >= 6
     for rows, chunk in (([5], None), ([7, 2, 2, 11], None), (list(range(12)), 1), (list(range(12)), 5)):
         part = fr.robustness(classifier, x[rows], mask[rows], norm=norm, chunk_size=chunk)
-        torch.testing.assert_close(
-            part.epsilon, whole.epsilon[rows], rtol=0 if device.type == "cpu" else 1e-2, atol=0
-        )
+        assert torch.equal(part.epsilon, whole.epsilon[rows])
 
 
 def test_a_seed_repeats_and_another_differs(device):
@@ -75,11 +75,14 @@ def test_effort_buys_tightness_and_easy_rows_stop_early(device):
 
 def test_reported_gradients_are_those_the_model_ran(device):
     model, (x, mask) = mlp().to(device), inputs(device, rows=1)
-    rows = []
-    with model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0]) * args[0].requires_grad)):
+    rows = torch.zeros((), device=device)  # A replayed graph calls no hook, but repeats this sum.
+
+    def count(module, args):
+        rows.add_(len(args[0]) * args[0].requires_grad)
+
+    with model.register_forward_pre_hook(count):
         found = fr.robustness(fr.Classifier(model, bounds=(0, 1)), x, mask)
-    if device.type == "cpu":  # A replayed CUDA graph calls no hook.
-        assert 0 <= sum(rows) - found.gradients.sum() <= 8  # the probe's
+    assert 0 <= rows - found.gradients.sum() - 4 < MOST_BLIND_STEPS  # 4 are the probe's
 
 
 @pytest.mark.parametrize("n", [37, 784])
@@ -88,14 +91,12 @@ def test_the_fused_step_matches_its_plain_torch_twin(device, n):
     x, mask = inputs(device, rows=6, n=n)
     x, noise = x.double(), torch.randn(n, generator=seeded(1)).to(device, torch.float64)
     label, rival = model(x).topk(2).indices.split(1, 1)
-    work = seated_workspace(x, mask, label, rival, 2, Stage(Start.ORIGIN, 100, 0.3, 0.3, 0.25), noise)
-    twin = Twin(x, mask, label, rival, 0.3, 0.25, passes=30)
+    work = seated_workspace(x, mask, rival, 2, Stage(Start.ORIGIN, 100, 0.3, 0.3, 0.25), noise)
+    twin = Twin(x, mask, rival, 0.3, 0.25, passes=30)
     for _ in range(6):
-        point = work.point.clone().requires_grad_()
-        logits = model(point)
-        answer = logits.detach(), torch.autograd.grad(logits, point, work.cotangent)[0]
-        work.step(*answer)
-        twin.step(*answer, noise)
+        found = answer(model, Flip(label[:, 0], 2), work.point, work.weights)
+        work.step(*found)
+        twin.step(*found, noise)
         # The kernel ends its search for the push within a hundredth of the rate.
         assert ((work.point - twin.point).norm(dim=1) <= 0.02 * twin.delta.norm(dim=1)).all()
 

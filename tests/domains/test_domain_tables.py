@@ -159,7 +159,7 @@ def test_changes_are_in_original_units_and_respect_bounds():
     assert "&lt;b&gt; = 1.5" in fr.explain(classifier, train[1:2], "grad")._repr_html_()
     bounded = fr.tabular_classifier(model, train, threshold=0, bounds={"duration": (40, None)})
     assert fr.robustness(bounded, train[1:2]).status.item() == fr.Status.NOT_FOUND
-    with pytest.raises(ValueError, match="'duration' has 6 in row 0"):
+    with pytest.raises(ValueError, match="input 0 has 6 in column 'duration'"):
         bounded.encode(train)
 
 
@@ -180,7 +180,7 @@ def test_bad_tables_are_named():
     classifier = fr.tabular_classifier(network, train, encoder)
     for rows, message in [
         (train.drop(columns="age"), "lacks the columns"),
-        (train.assign(housing="boat"), "'housing' has 'boat'"),
+        (train.assign(housing="boat"), "'boat' in column 'housing'"),
         (train.assign(age=20.5), "whole numbers"),
         (train.assign(age=np.nan), "no training row misses"),
         (train.assign(age="old"), "finite numbers"),

@@ -4,6 +4,7 @@ from domain_models import TEXTS, text_model
 from torch import nn
 
 import fastrob as fr
+from tests.guards.guard_kit import true_float32
 
 VOCABULARY = {word: place for place, word in enumerate(["<unk>", "<s>", "good", "fun", "a", "dull", "film"])}
 
@@ -35,6 +36,7 @@ def plain(model, **options):
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "gpt2", "convbert"])
+@true_float32()
 def test_each_text_gets_the_models_own_answer_and_a_witness_that_holds_alone(family, device):
     model, tokenizer = text_model(family)
     classifier = fr.text_classifier(model, tokenizer, device=device)

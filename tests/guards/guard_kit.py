@@ -63,13 +63,18 @@ def close(actual, expected, rtol=1e-3):
     torch.testing.assert_close(actual.double().cpu(), expected.double().cpu(), rtol=rtol, atol=0)
 
 
+def true_float32():
+    """The precision at which witnesses hold. Torch's default on a GPU rounds convolutions to TF32."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+
+
 def assert_flips(model, x, bounds=(0, 1), **options):
     """Every input gets a witness, which the caller's own model confirms."""
     found = fr.robustness(fr.Classifier(model, bounds=bounds), x, solver=QUICK, **options)
     assert found.solved.all(), found
     if isinstance(model, nn.Module) and not isinstance(model, torch.fx.GraphModule):
         model.eval()
-    with torch.no_grad():
+    with torch.no_grad(), true_float32():
         before, after = (model(one.clone()) for one in (x, found.adversarial))
     before, after = (getattr(one, "logits", one).reshape(len(x), -1).argmax(1) for one in (before, after))
     assert torch.equal(before, found.label) and (after != before).all()

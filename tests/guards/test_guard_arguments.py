@@ -36,8 +36,12 @@ def test_arguments_may_be_inference_tensors_and_be_written_to():
     net, x = linear(), inputs()
     with torch.inference_mode():
         own, shared = torch.ones(3, 1), torch.ones(3)
-    clf = fr.Classifier(lambda x, own, shared: net(x) * own.add_(1) * shared.add_(1), bounds=None)
-    close(CALLS["robustness"](clf, fr.Batch(x, (own, fr.Shared(shared)))), exact_epsilon(net, x), rtol=0.3)
+    clf = fr.Classifier(lambda x, own, shared: net(x) * own.add_(1) * shared, bounds=None)
+    close(CALLS["robustness"](clf, fr.Batch(x, (own, fr.Shared(shared)))), exact_epsilon(net, x))
+    with pytest.raises(ValueError, match="state kept between passes"):
+        fr.robustness(
+            fr.Classifier(lambda x, one: net(x) * one.add_(1), bounds=None), fr.Batch(x, (fr.Shared(shared),))
+        )
     assert (own == 1).all() and (shared == 1).all()
 
 

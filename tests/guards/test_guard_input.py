@@ -38,8 +38,8 @@ def refuses():
 @pytest.mark.parametrize(
     ("x", "options", "words"),
     [
-        (poked(X, 255), {}, r"ranges from 0.2\d* to 255.*\[0, 1\]"),
-        (poked(X, math.nan), {}, "NaN or infinity, first in input 1"),
+        (poked(X, 255), {}, r"\[0, 1\].*ranges from 0.2\d* to 255"),
+        (poked(X, math.nan), {}, "input 1 holds NaN or infinity"),
         (poked(X, math.inf), {}, "NaN or infinity"),
         (X.byte(), {}, "floating point.*uint8"),
         (X.cfloat(), {}, "floating point"),
@@ -51,7 +51,7 @@ def refuses():
         (np.array([["a"]]), {}, "array of numbers"),
         (X, {"contrast": 3}, "out of range.*0 to 2"),
         (X, {"contrast": -1}, "out of range"),
-        (X, {"contrast": 1.0}, "class numbers"),
+        (X, {"contrast": 1.0}, "class number"),
         (X, {"contrast": [0, 1]}, "one for each of 3"),
         (X, {"norm": 3}, "1, 2, math.inf"),
         (X, {"norm": "l2"}, "1, 2, math.inf"),
@@ -107,7 +107,7 @@ def test_bad_classifier_settings(refuses, settings, words):
         (lambda clf: fr.robustness(clf, X, torch.ones(3, 2, 2)), "mask has shape"),
         (lambda clf: fr.robustness(clf, X, torch.ones(2, 2, 4, 4)), "mask has shape"),
         (lambda clf: fr.robustness(clf, X, solver="pgd"), "solver must be"),
-        (lambda clf: fr.evaluate(clf, X, poked(X, math.nan)), "scores hold NaN"),
+        (lambda clf: fr.evaluate(clf, X, poked(X, math.nan)), "scores that hold NaN"),
         (lambda clf: fr.evaluate(clf, X, X.permute(0, 2, 3, 1)), "channels last"),
         (lambda clf: fr.evaluate(clf, X, X[:, :1, :2, :2]), "coarse map"),
         (lambda clf: fr.evaluate(clf, X, X[:2]), "scores have shape"),

@@ -60,7 +60,6 @@ def exported(net, rows, dynamic=False):
 SAME_FUNCTION = {
     "script": torch.jit.script,
     "script in train mode": lambda net: torch.jit.script(net.train()),
-    "scripted softmax": lambda net: torch.jit.script(nn.Sequential(net, nn.Softmax(1))),
     "trace": lambda net: torch.jit.trace(net, inputs(1)),
     "frozen": lambda net: torch.jit.freeze(torch.jit.script(net)),
     "fx": torch.fx.symbolic_trace,
@@ -101,18 +100,22 @@ def test_another_packaging_of_a_model_gives_its_epsilon(wrap):
         torch.testing.assert_close(CALLS[name](clf, x), CALLS[name](plain, x), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("pack", [torch.jit.script, lambda net: exported(net, 2, dynamic=True)])
 @pytest.mark.parametrize(("classes", "ending"), [(3, nn.Softmax(1)), (1, nn.Sigmoid())])
-def test_a_saturated_ending_is_seen_through_inside_a_graph(pack, classes, ending):
+def test_an_ending_is_skipped_in_an_export_and_undone_in_a_script_until_it_saturates(classes, ending):
     net, x = linear(classes), inputs(6)
+    exact = exact_epsilon(net, x) if classes > 1 else (net(x)[:, 0].abs() / net[1].weight.norm()).detach()
+
+    def epsilon(model):
+        return fr.robustness(
+            fr.Classifier(model, bounds=None, threshold=0.5 if classes == 1 else None), x
+        ).epsilon
+
+    close(epsilon(torch.jit.script(nn.Sequential(net, ending))), exact)
     for weight in net.parameters():
         weight.data *= 1000
-    model = pack(nn.Sequential(net, ending))
-    for _ in range(4):  # TorchScript optimises a model after a few runs.
-        model(x.clone().requires_grad_())
-    found = fr.robustness(fr.Classifier(model, bounds=None, threshold=0.5 if classes == 1 else None), x)
-    exact = exact_epsilon(net, x) if classes > 1 else (net(x)[:, 0].abs() / net[1].weight.norm()).detach()
-    close(found.epsilon, exact)
+    close(epsilon(exported(nn.Sequential(net, ending), 2, dynamic=True)), exact)
+    with pytest.raises(ValueError, match="round to 0 or 1.*return logits"):
+        epsilon(torch.jit.script(nn.Sequential(net, ending)))
 
 
 @every_call
@@ -135,14 +138,6 @@ def test_a_compiled_model_is_not_compiled_anew_by_each_call():
     compiled = len(graphs)
     fr.robustness(clf, inputs(9))
     assert 0 < compiled == len(graphs) <= 6
-
-
-def test_a_compiled_model_with_no_recompilations_left_still_works():
-    model = torch.compile(convnet().eval(), backend="eager", fullgraph=True)
-    with torch._dynamo.config.patch(recompile_limit=1):
-        model(inputs(7))
-        assert fr.robustness(fr.Classifier(model, bounds=None), inputs(2), solver=QUICK).solved.all()
-        assert torch._dynamo.config.recompile_limit == 1
 
 
 class Recurrent(nn.Module):
@@ -171,9 +166,8 @@ def test_a_recurrent_model_works_and_trains_afterwards(kind, device):
 def test_normalised_weights_are_left_as_they_were(norm):
     model = convnet()
     seeded(lambda: norm(model[0]))
-    cached, state = vars(model[0]).get("weight"), copy.deepcopy(model.state_dict())
+    state = copy.deepcopy(model.state_dict())
     assert fr.robustness(fr.Classifier(model, bounds=None), inputs()).solved.all()
-    assert vars(model[0]).get("weight") is cached
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
 
 

@@ -43,7 +43,7 @@ FORMS = {
 def test_every_form_of_output_gives_the_exact_epsilon(form, device):
     net, x = linear().to(device), inputs(6).to(device)
     found = fr.robustness(fr.Classifier(lambda x: form(net(x)), bounds=None), x)
-    close(found.epsilon, exact_epsilon(net, x), rtol=1e-3 if device.type == "cpu" else 0.1)
+    close(found.epsilon, exact_epsilon(net, x))
 
 
 @every_call
@@ -87,6 +87,33 @@ def test_a_squash_of_the_batch_in_pieces_is_seen_through(piece, classes):
         close(CALLS[name](clf, x), CALLS[name](plain, x))
 
 
+@pytest.mark.parametrize("threshold", [None, 0.5])
+def test_probabilities_that_have_lost_the_nearest_class_are_refused(threshold):
+    net = linear(2)
+    column = slice(None) if threshold is None else 1
+    clf = fr.Classifier(
+        lambda x: (1e4 * net(x)).softmax(1).add(0)[:, column] ** 1.0001, bounds=None, threshold=threshold
+    )
+    with pytest.raises(ValueError, match="input 0 has probabilities that round to 0 or 1"):
+        fr.robustness(clf, inputs())
+
+
+def test_sigmoids_that_saturate_together_are_refused():
+    net = linear()
+    with pytest.raises(ValueError, match="round to 0 or 1"):
+        fr.robustness(fr.Classifier(lambda x: (net(x) + 40).sigmoid(), bounds=None), inputs())
+
+
+def test_a_witness_must_flip_the_real_output_though_its_sigmoids_saturate_on_the_way():
+    def model(x):  # The logits cross at 30, where both sigmoids are 1.
+        return torch.cat([torch.full_like(x, 30), 5 * x], 1).sigmoid()
+
+    x = torch.tensor([[0.1], [1.0], [2.0]])
+    found = fr.robustness(fr.Classifier(model, bounds=None), x)
+    assert (model(found.adversarial).argmax(1) == 0).all()
+    assert (found.status == fr.Status.UNVERIFIED).all() and found.epsilon.isinf().all()
+
+
 def test_a_flip_shows_in_probabilities_that_barely_differ():
     net = linear()
     assert_flips(lambda x: (1e-4 * net(x)).softmax(1), inputs(20), None)
@@ -114,8 +141,8 @@ def test_logits_that_sum_to_one_are_not_taken_for_probabilities():
         (lambda z: z.sigmoid()[:, 0], 0.8, math.log(4)),
         (lambda z: (500 * z)[:, 0].sigmoid(), 0.5, 0),
         (lambda z: (500 * z).sigmoid()[:, 0], 0.5, 0),
-        (lambda z: torch.cat([1 - (p := (500 * z).sigmoid()), p], 1), None, 0),
-        (lambda z: torch.cat([-z, z], 1).mul(250).softmax(1)[:, 1], 0.5, 0),
+        (lambda z: torch.cat([1 - (p := (9 * z).sigmoid()), p], 1), None, 0),
+        (lambda z: torch.cat([-z, z], 1).mul(4).softmax(1)[:, 1], 0.5, 0),
     ],
 )
 def test_binary_models_give_the_exact_epsilon(form, threshold, level):

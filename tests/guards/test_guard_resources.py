@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fastrob as fr
-from fastrob.model import open_session
+from fastrob.solver import open_problem
 from tests.guards.guard_kit import CALLS, close, convnet, every_call, exact_epsilon, inputs, linear
 
 
@@ -62,8 +62,8 @@ def test_no_pass_is_larger_than_chunk_size(call):
 def test_the_default_chunk_shrinks_with_the_activations():
     def chunk(width):
         model = nn.Sequential(nn.Conv1d(1, width, 1), nn.ReLU(), nn.AdaptiveAvgPool1d(1))
-        with open_session(fr.Classifier(model, bounds=None), inputs(1, (1, 1024))) as session:
-            return session.chunk
+        with open_problem(fr.Classifier(model, bounds=None), inputs(1, (1, 1024))) as problem:
+            return problem.model.chunk
 
     assert chunk(2) > chunk(32) > chunk(1024) == 8
 

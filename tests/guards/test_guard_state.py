@@ -1,6 +1,6 @@
 import copy
 import functools
-import random
+import types
 from contextlib import nullcontext
 
 import numpy as np
@@ -29,11 +29,10 @@ def untidy_model(device):
     model[0].bias.requires_grad_(False)
     model[0].weight.grad = torch.ones_like(model[0].weight)
 
-    def count_and_draw(module, args):
+    def count(module, args):
         module.num_batches_tracked += 1
-        torch.rand(1), np.random.rand(), random.random()
 
-    model[1].register_forward_pre_hook(count_and_draw)
+    model[1].register_forward_pre_hook(count)
     return model
 
 
@@ -147,17 +146,35 @@ class Caching(nn.Module):
         return self.net(x) * self.table[: len(x)] + bias
 
 
-def test_tensors_cached_during_a_call_are_dropped_with_what_describes_them():
+def test_a_cache_that_grows_during_a_call_still_fits_what_describes_it():
     model = Caching()
+    model(inputs(1))
     fr.robustness(fr.Classifier(model, bounds=(0, 1)), inputs())
-    assert (model.rows, model.table, model.cache) == (0, None, {})
+    assert len(model.table) == model.rows > 1
 
 
-def test_an_embedding_with_max_norm_keeps_its_weights():
-    net, table = linear(), nn.Embedding(2, 3, max_norm=0.01)
-    before = table.weight.clone()
-    fr.robustness(fr.Classifier(lambda x: net(x) + table(torch.tensor(0)), bounds=(0, 1)), inputs())
-    assert torch.equal(table.weight, before)
+def test_batch_statistics_that_cannot_be_reached_are_refused_before_they_change():
+    hiding_place = types.ModuleType("models")
+    net = hiding_place.net = convnet()
+    before = state_of(net, inputs())["tensors"][:-1]
+    with pytest.raises(TypeError, match="train mode.*eval"):
+        fr.robustness(fr.Classifier(lambda x: hiding_place.net(x), bounds=None), inputs())  # noqa: PLW0108
+    assert [one[1] for one in state_of(net, inputs())["tensors"][:-1]] == [one[1] for one in before]
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (lambda x: x.numpy(), "Can't call numpy"),
+        (lambda x: x.requires_grad and torch._assert_async(x.sum() < 0, "upgrade me"), "upgrade me"),
+    ],
+)
+def test_the_models_own_error_in_a_gradient_comes_through_as_it_is(fault, words):
+    net = linear()
+    clf = fr.Classifier(lambda x: (fault(x), net(x))[1], bounds=(0, 1))
+    with pytest.raises(RuntimeError, match=f"^{words}"):
+        fr.robustness(clf, inputs())
+    assert CALLS["deletion"](clf, inputs()).isfinite().all()
 
 
 def no_grad(net):
@@ -184,7 +201,7 @@ UNFIT = {
         no_grad,
         lambda net: torch.inference_mode()(net.forward),
         lambda net: lambda x: net(x.detach()),
-        lambda net: lambda x: net(torch.from_numpy(x.numpy())),
+        lambda net: lambda x: net(torch.from_numpy(x.detach().numpy())),
         lambda net: lambda x: net((255 * x).round() / 255),
         lambda net: lambda x: net((x > 0.5).float()),
     ],

@@ -5,19 +5,19 @@ import torch
 from torch import nn
 
 import fastrob as fr
-from fastrob.model import noise, open_session
-from tests.guards.guard_kit import QUICK, close, convnet, exact_epsilon, inputs, linear, seeded
+from fastrob.solver import open_problem
+from tests.guards.guard_kit import QUICK, convnet, exact_epsilon, inputs, linear, seeded, true_float32
 
 
 def clearance(model, x, bounds=None):
-    with open_session(fr.Classifier(model, bounds=bounds), x) as session:
-        return session.clearance
+    with open_problem(fr.Classifier(model, bounds=bounds), x) as problem:
+        return problem.clearance
 
 
 def assert_hold(model, found):
     points, label = found.adversarial[found.solved], found.label[found.solved]
     assert found.solved.float().mean() > 0.9
-    with torch.no_grad():
+    with torch.no_grad(), true_float32():
         alone = torch.cat([model(one) for one in points.split(1)])
         crowded = model(points.flip(0).repeat(3, 1, 1, 1))[: len(points)].flip(0)
         laid_out = model(points.contiguous(memory_format=torch.channels_last))
@@ -87,22 +87,3 @@ def test_the_model_never_sees_a_point_out_of_bounds():
         return net(x)
 
     assert fr.robustness(fr.Classifier(model, bounds=(0, 1)), inputs().round()).solved.all()
-
-
-def test_tf32_is_emulated_to_eleven_bits():
-    a = torch.tensor([[1 + 2**-10, 1 + 2**-12, -1 - 3 * 2**-12]])
-    with noise.TensorFloat32():
-        product = a @ torch.eye(3)
-    close(product, torch.tensor([[1 + 2**-10, 1, -1 - 2**-10]]), rtol=0)
-
-
-def test_witnesses_hold_with_tf32_on_or_off(device, monkeypatch):
-    """The CPU has no TF32, and stands in for a GPU by emulation."""
-    monkeypatch.setattr(noise, "has_tf32", lambda runner: True)
-    model = convnet().eval().to(device)
-    found = fr.robustness(fr.Classifier(model, bounds=None), inputs(200).to(device), solver=QUICK)
-    with noise.TensorFloat32():
-        assert_hold(model, found)
-    for precision in ("ieee", "tf32"):
-        with torch.backends.flags(fp32_precision=precision):
-            assert_hold(model, found)

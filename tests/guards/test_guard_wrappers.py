@@ -50,7 +50,8 @@ def judged_by_quantus(model, x):
     metric = needing("quantus", "fastrob.integrations.quantus").Necessity(
         bounds=(0, 1), fractions=GRID, solver=QUICK, disable_warnings=True
     )
-    return torch.tensor(metric(model, x.numpy(), np.zeros(len(x), int), inputs(len(x), seed=5).numpy()))
+    labels, scores = np.zeros(len(x), int), inputs(len(x), seed=5).numpy()
+    return torch.tensor(metric(model, x.numpy(), labels, scores, device=str(next(model.parameters()).device)))
 
 
 def on_images(model, x):
@@ -69,7 +70,10 @@ def on_a_table(model, x):
 class Reader(nn.Module):
     def __init__(self, model):
         super().__init__()
-        self.words, self.model = seeded(lambda: nn.Embedding(3, 32)), model
+        self.words, self.model = (
+            seeded(lambda: nn.Embedding(3, 32)).to(next(model.parameters()).device),
+            model,
+        )
 
     def forward(self, ids):
         return self.model(self.words(ids).mean(1).view(-1, 2, 4, 4))
@@ -94,9 +98,9 @@ every_wrapper = pytest.mark.parametrize("call", WRAPPERS)
 
 
 @every_wrapper
-def test_train_mode_gives_the_eval_result_and_is_kept(call):
-    model, x = convnet(), inputs()
-    expected, before = call(convnet().eval(), x), state_of(model, x)
+def test_train_mode_gives_the_eval_result_and_is_kept(call, device):
+    model, x = convnet().to(device), inputs()
+    expected, before = call(convnet().eval().to(device), x), state_of(model, x)
     assert torch.equal(call(model, x), expected)
     assert state_of(model, x) == before
 

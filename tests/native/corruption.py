@@ -10,11 +10,11 @@ import torch
 from shadowing import replay, solve
 
 from fastrob.kernels import Workspace
-from fastrob.kernels.records import ROW
+from fastrob.kernels.workspace import ROW
 
 WILD = (-(2**30), -2, -1, 5, 1000, 2**30)
 INDEX_FIELDS = [name for name, (kind, _) in ROW[torch.float32].fields.items() if kind == np.int32]
-CORRUPTIONS = [*INDEX_FIELDS, "active", "queued", "rivals", "logits", "gradient", "floats"]
+CORRUPTIONS = [*INDEX_FIELDS, "active", "queued", "rivals", "margins", "gradient", "floats"]
 
 
 class CaughtError(Exception):
@@ -25,11 +25,11 @@ def workspace_in_flight(method, steps, n=19):
     """A workspace and the model's answer, just before its step number `steps`."""
     caught, real_step = [], Workspace.step
 
-    def step(work, logits, gradient):
-        caught.append((work, logits.clone(), gradient.clone()))
+    def step(work, margins, gradient):
+        caught.append((work, margins.clone(), gradient.clone()))
         if len(caught) == steps:
             raise CaughtError
-        real_step(work, logits, gradient)
+        real_step(work, margins, gradient)
 
     with mock.patch.object(Workspace, "step", step), suppress(CaughtError):
         solve(method, torch.float32, n)
@@ -39,22 +39,20 @@ def workspace_in_flight(method, steps, n=19):
 def corrupted_launch(shadow, corruption, method):
     """Returns the number of launches that the shadow survived."""
     survived = 0
-    floating = corruption in ("logits", "gradient", "floats")
+    floating = corruption in ("margins", "gradient", "floats")
     for steps, value in itertools.product(
         (1, 8), (math.nan, math.inf, -math.inf, 0, 3e38) if floating else WILD
     ):
-        work, logits, gradient = workspace_in_flight(method, steps)
-        rows = work.rows.numpy().view(ROW[work.dtype])
+        work, margins, gradient = workspace_in_flight(method, steps)
+        rows = work.arrays["rows"].numpy().view(ROW[work.dtype])
         if corruption in INDEX_FIELDS:
             rows[corruption] = value
         elif corruption == "floats":
             for name in set(rows.dtype.names) - set(INDEX_FIELDS):
                 rows[name] = value
         else:
-            rivals = next(array for array in work._arrays if array.dtype == torch.int32)
-            arrays = {"rivals": rivals, "logits": logits, "gradient": gradient}
-            (arrays[corruption] if corruption in arrays else getattr(work, corruption)).fill_(value)
-        replay(shadow, work, len(logits), logits, gradient)
-        replay(shadow, work, len(logits), None, None)
+            (work.arrays | {"margins": margins, "gradient": gradient})[corruption].fill_(value)
+        replay(shadow, work, len(margins), margins, gradient)
+        replay(shadow, work, len(margins))
         survived += 2
     return survived

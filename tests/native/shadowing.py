@@ -1,5 +1,6 @@
 """Repeats the launches of a real solve on another build of the kernel, from the same state, and compares."""
 
+import itertools
 import math
 import os
 import shutil
@@ -13,9 +14,8 @@ import pytest
 import torch
 
 import fastrob as fr
-from fastrob.kernels import Method, Workspace
-from fastrob.kernels.backends import Kernel
-from fastrob.kernels.records import ROW
+from fastrob.kernels import Method, Workspace, backend_for
+from fastrob.kernels.workspace import LANE_ARRAYS, ROW
 
 HERE = Path(__file__).parent
 CSRC = HERE.parent.parent / "csrc"
@@ -25,9 +25,9 @@ SOLVERS = {
     Method.LINF: {"norm": math.inf},
     Method.BISECTION: {"solver": fr.BisectionPGD(steps=4, step_length=0.5, radius=1.0, tolerance=0.2)},
 }
+CPU = torch.device("cpu")
+NUDGE, TIE_TRIALS = 16, 40  # in roundings
 TOLERANCE = {torch.float32: 2e-3, torch.float64: 1e-7}
-# Rounding may tip a near tie in the solver, as between two equally good points, so a few launches may differ.
-LEAST_AGREEMENT = 0.95
 
 
 def solve(method, dtype, n, *, classes=5, inputs=3, chunk_size=2):
@@ -41,62 +41,94 @@ def solve(method, dtype, n, *, classes=5, inputs=3, chunk_size=2):
     return fr.robustness(classifier, x, mask, chunk_size=chunk_size, **SOLVERS[method])
 
 
-def agreement(shadow, run, *, every=1):
-    """The share of the launches of `run()` in which the shadow leaves the same state."""
-    verdicts, launches, real_launch = [], [], Workspace._launch
+class DisagreementError(AssertionError):
+    pass
 
-    def launch(work, width, logits, gradient):
-        launches.append(width)
-        if logits is not None and len(launches) % every:
-            return real_launch(work, width, logits, gradient)
-        copies = replay(shadow, work, width, logits, gradient, real_launch)
-        real_launch(work, width, logits, gradient)
-        verdicts.append(all(same(work, *pair) for pair in zip(work._arrays, copies, strict=False)))
-        assert verdicts[-1] or logits is not None, "seating has no ties to excuse a difference"
-        return None
 
-    with mock.patch.object(Workspace, "_launch", launch):
+def assert_agrees(shadow, run, *, every=1):
+    """Every launch of `run()` must leave the shadow in the same state, up to rounding.
+
+    Rounding may tip a near tie in the solver. Such a launch must then give what the kernel itself gives for
+    some margins and gradient within a rounding of these.
+    """
+    launches, compared, real_step, real_seat = itertools.count(1), [], Workspace.step, Workspace.seat
+
+    def compare(work, width, margins=None, gradient=None):
+        theirs, own = replay(shadow, work, width, margins, gradient), OnBackend(backend_for(CPU), CPU)
+        random, nudge = torch.Generator().manual_seed(0), NUDGE * torch.finfo(work.dtype).eps
+        unmatched = set(range(width))
+        for trial in range(1 if margins is None else TIE_TRIALS):
+            nudged = [
+                one * (1 + nudge * torch.randn(one.shape, generator=random, dtype=one.dtype))
+                if trial
+                else one
+                for one in (margins, gradient)
+            ]
+            ours = replay(own, work, width, *nudged)
+            unmatched = {slot for slot in unmatched if not same(work, slot, ours, theirs)}
+            if not unmatched:
+                return compared.append(trial)
+        raise DisagreementError(f"slots {unmatched} differ")
+
+    def step(work, margins, gradient):
+        if next(launches) % every == 0:
+            compare(work, len(margins), margins, gradient)
+        real_step(work, margins, gradient)
+
+    def seat(work, width):
+        compare(work, width)
+        real_seat(work, width)
+
+    with mock.patch.multiple(Workspace, step=step, seat=seat):
         run()
-    assert len(verdicts) >= 5
-    return np.mean(verdicts)
+    assert len(compared) >= 5
 
 
-def replay(shadow, work, width, logits, gradient, launch=Workspace._launch):
-    """What the shadow makes of copies of the workspace's arrays."""
-    seen = []
-    with mock.patch.object(work, "_kernel", Kernel(lambda words, _: seen.extend(words))):
-        launch(work, width, logits, gradient)
-    arrays = [None if array is None else array.clone() for array in (*work._arrays, logits, gradient)]
-    numbers = seen[len(arrays) + 1 :]  # The shadow brings its own scratch memory.
-    return shadow(arrays, numbers, work.dtype, width)
+def replay(shadow, work, width, margins=None, gradient=None):
+    """What the shadow makes of copies of the workspace's arrays. It brings its own scratch memory."""
+    given = work.arrays | {"margins": margins, "gradient": gradient, "scratch": None}
+    record = work.record.copy()
+    record["slots"], record["margins"], record["gradient"] = width, 0, 0
+    return shadow({name: array.clone() for name, array in given.items() if array is not None}, record)
 
 
-def same(work, ours, theirs):
-    if ours is work.rows:
-        ours, theirs = (rows.numpy().view(ROW[work.dtype]) for rows in (ours, theirs))
-        counters = [name for name in ours.dtype.names if ours.dtype[name].kind == "i"]
-        return (ours[counters] == theirs[counters]).all() and np.allclose(
-            ours["best"], theirs["best"], rtol=TOLERANCE[work.dtype], atol=0
+def same(work, slot, ours, theirs):
+    """For one slot, and the lanes that sit in it or wait for it."""
+    lanes = [lane for lane in (int(work.active[slot]), int(work.queued[slot])) if lane >= 0]
+    tolerance = TOLERANCE[work.dtype]
+    mine, other = (arrays["rows"].numpy().view(ROW[work.dtype])[lanes] for arrays in (ours, theirs))
+    counters = [name for name in mine.dtype.names if mine.dtype[name].kind == "i"]
+    # All of bisection's flips at one radius tie.
+    of_lanes = [
+        *(name for name in LANE_ARRAYS if (name, work.method) != ("witness", Method.BISECTION)),
+        "blend",
+    ]
+    places = dict.fromkeys(of_lanes, lanes) | dict.fromkeys(
+        ("active", "queued", "point", "sources", "weights"), slot
+    )
+    return (
+        (mine[counters] == other[counters]).all()
+        and np.allclose(mine["best"], other["best"], rtol=tolerance, atol=0)
+        and all(
+            torch.allclose(ours[name][at], theirs[name][at], tolerance, tolerance / 10, equal_nan=True)
+            for name, at in places.items()
         )
-    if ours is work.witness and work._layout[-1] == Method.BISECTION:
-        return True  # All flips at one radius tie.
-    if not ours.is_floating_point():
-        return torch.equal(ours, theirs)
-    return torch.allclose(ours, theirs, TOLERANCE[work.dtype], TOLERANCE[work.dtype] / 10, equal_nan=True)
+    )
 
 
 class OnBackend:
-    def __init__(self, backend, device, method):
-        self.backend, self.device, self.method, self.scratch = backend, device, method, None
+    def __init__(self, backend, device):
+        self.backend, self.device, self.scratch = backend, device, None
 
-    def __call__(self, arrays, numbers, dtype, width):
-        kernel = self.backend.kernel(arrays[0].shape[1], dtype, self.method)
+    def __call__(self, arrays, record):
+        kernel = self.backend.kernel(int(record["n"]), arrays["x"].dtype, Method(int(record["method"])))
         if self.scratch is None:
             self.scratch = torch.zeros(kernel.scratch_bytes, dtype=torch.uint8, device=self.device)
-        arrays = [None if array is None else array.to(self.device) for array in arrays]
-        pointers = [0 if array is None else array.data_ptr() for array in (*arrays, self.scratch)]
-        kernel.launch(pointers + numbers, width)
-        return [None if array is None else array.cpu() for array in arrays]
+        arrays = {name: array.to(self.device) for name, array in arrays.items()}
+        for name, array in (arrays | {"scratch": self.scratch}).items():
+            record[name] = array.data_ptr()
+        kernel.launch(record)
+        return {name: array.cpu() for name, array in arrays.items()}
 
 
 class HarnessError(Exception):
@@ -126,12 +158,15 @@ class InHarness:
         self.process.communicate()
         self.log.close()
 
-    def __call__(self, arrays, numbers, dtype, width):
-        everything = [*arrays, self.scratch]
-        sizes = [0 if array is None else array.nbytes for array in everything]
-        head = [dtype == torch.float64, *self.geometry.grid(width), *[0] * len(sizes), *numbers]
-        buffers = [array.numpy().data for array, size in zip(everything, sizes, strict=True) if size]
-        self.process.stdin.writelines([np.array([*head, *sizes, *[0] * len(numbers)], np.int64), *buffers])
+    def __call__(self, arrays, record):
+        everything, sizes = arrays | {"scratch": self.scratch}, np.zeros_like(record)
+        for name, array in everything.items():
+            sizes[name] = array.nbytes
+        head = np.array(
+            [arrays["x"].dtype == torch.float64, *self.geometry.grid(int(record["slots"]))], np.int64
+        )
+        buffers = [everything[name].numpy().data for name in record.dtype.names if sizes[name]]
+        self.process.stdin.writelines([head, record.tobytes(), sizes.tobytes(), *buffers])
         self.process.stdin.flush()
         if any(self.process.stdout.readinto(buffer) != buffer.nbytes for buffer in buffers):
             self.process.wait()

@@ -95,9 +95,8 @@ def workspace(**changes):
         "scale": torch.ones(6),
         "noise": torch.zeros(10),
         "rivals": torch.ones(2, 1, dtype=torch.int32),
-        "stages": np.zeros(1, STAGE),
         "method": Method.L2,
-        "classes": 3,
+        "margin_count": 3,
         "lanes": 4,
         "slots": 2,
     }
@@ -118,9 +117,7 @@ def workspace(**changes):
         ("noise", torch.zeros(5)),
         ("rivals", torch.ones(2, 1, dtype=torch.int64)),
         ("rivals", torch.ones(2, 0, dtype=torch.int32)),
-        ("stages", np.zeros(0, STAGE)),
-        ("stages", np.zeros(10)),
-        ("classes", 1),
+        ("margin_count", 0),
         ("slots", 5),
         ("slots", 0),
         ("method", 4),
@@ -132,22 +129,28 @@ def test_a_workspace_refuses_what_does_not_fit(name, value):
 
 
 @pytest.mark.parametrize(
-    ("logits", "gradient", "message"),
+    ("margins", "gradient", "message"),
     [
-        (torch.zeros(2, 4), torch.zeros(2, 6), "logits"),
-        (torch.zeros(2, 3).double(), torch.zeros(2, 6), "logits"),
+        (torch.zeros(2, 4), torch.zeros(2, 6), "margins"),
+        (torch.zeros(2, 3).double(), torch.zeros(2, 6), "margins"),
         (torch.zeros(2, 3), torch.zeros(1, 6), "gradient"),
         (torch.zeros(2, 3), torch.zeros(2, 6).bfloat16(), "gradient"),
         (torch.zeros(3, 3), torch.zeros(3, 6), "1 to 2 slots"),
         (torch.zeros(0, 3), torch.zeros(0, 6), "1 to 2 slots"),
     ],
 )
-def test_a_step_refuses_what_does_not_fit(logits, gradient, message):
+def test_a_step_refuses_what_does_not_fit(margins, gradient, message):
     with pytest.raises(ValueError, match=message):
-        workspace().step(logits, gradient)
+        workspace().step(margins, gradient)
+
+
+@pytest.mark.parametrize("stages", [np.zeros(0, STAGE), np.zeros(2, STAGE), np.zeros(1)])
+def test_a_table_of_stages_must_fit(stages):
+    with pytest.raises(ValueError, match="stages"):
+        workspace().write_stages(stages)
 
 
 def test_strided_and_unaligned_arrays_are_copied():
     work = workspace(x=torch.arange(13.0)[1:].view(2, 6), scale=torch.ones(12)[::2])
-    assert all(array.is_contiguous() and array.data_ptr() % 16 == 0 for array in work._arrays)
+    assert all(array.is_contiguous() and array.data_ptr() % 16 == 0 for array in work.arrays.values())
     assert work.point[0].tolist() == [1, 2, 3, 4, 5, 6]

@@ -4,11 +4,10 @@ import pytest
 import torch
 from corruption import CORRUPTIONS, corrupted_launch, workspace_in_flight
 from shadowing import (
-    LEAST_AGREEMENT,
     HarnessError,
     InHarness,
     OnBackend,
-    agreement,
+    assert_agrees,
     build_harness,
     replay,
     solve,
@@ -36,8 +35,8 @@ def cpu(sanitized):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("method", Method)
 def test_every_instruction_set_agrees(method, dtype, isa):
-    shadow = OnBackend(Cpu(isa, "", isa), "cpu", method)
-    assert agreement(shadow, lambda: solve(method, dtype, 133, classes=19)) >= LEAST_AGREEMENT
+    shadow = OnBackend(Cpu(isa, "", isa), "cpu")
+    assert_agrees(shadow, lambda: solve(method, dtype, 133, classes=19))
 
 
 def test_threads_do_not_change_the_result():
@@ -45,7 +44,7 @@ def test_threads_do_not_change_the_result():
     try:
         torch.set_num_threads(1)
         work, logits, gradient = workspace_in_flight(Method.L2, 5, n=5000)
-        shadow = OnBackend(Cpu("", "", "baseline"), "cpu", Method.L2)
+        shadow = OnBackend(Cpu("", "", "baseline"), "cpu")
         alone = replay(shadow, work, len(logits), logits, gradient)
         torch.set_num_threads(2)
         together = replay(shadow, work, len(logits), logits, gradient)
@@ -61,7 +60,7 @@ def test_odd_lengths_stay_in_bounds(cpu, method, dtype):
         for n, classes in [(1, 2), (3, 17), (15, 3), (16, 16), (17, 33), (63, 5)]:
             solve(method, dtype, n, classes=classes)
 
-    assert agreement(cpu, solves, every=3) >= LEAST_AGREEMENT
+    assert_agrees(cpu, solves, every=3)
 
 
 @pytest.mark.parametrize("corruption", CORRUPTIONS)

@@ -105,10 +105,10 @@ def test_cupy_is_given_the_launch_by_value_on_the_callers_stream(monkeypatch, ve
     else:
         cuda.Stream.from_external = lambda stream: entered("stream", *stream.__cuda_stream__())
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
-    words = [2**47, 0, 5]
-    nvrtc.launch(lambda *call: events.append(call), words, Grid(66, 256, 33), 1, 1234)
+    launch = np.ones((), _native.LAUNCH)
+    nvrtc.launch(lambda *call: events.append(call), launch, Grid(66, 256, 33), 1, 1234)
     assert events[:2] == [("device", 1), ("stream", 0, 1234)]
     grid, block, (record, row_blocks) = events[2]
     assert (grid, block, row_blocks, row_blocks.dtype) == ((66,), (256,), 33, np.int32)
     assert record.size == 1
-    assert record.tobytes() == np.array(words, np.int64).tobytes()
+    assert record.tobytes() == launch.tobytes()

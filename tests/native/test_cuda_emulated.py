@@ -3,7 +3,7 @@
 import pytest
 import torch
 from corruption import CORRUPTIONS, corrupted_launch
-from shadowing import CSRC, LEAST_AGREEMENT, HarnessError, InHarness, agreement, build_harness, solve
+from shadowing import CSRC, HarnessError, InHarness, assert_agrees, build_harness, solve
 
 from fastrob.kernels import Method
 from fastrob.kernels.geometry import Geometry, geometry_for
@@ -34,7 +34,7 @@ def addresses(tmp_path_factory):
 def test_every_team_shape_is_free_of_races_and_agrees_with_the_cpu(races, method, dtype, shape):
     geometry, n = SHAPES[shape]
     with InHarness(races, geometry) as gpu:
-        assert agreement(gpu, lambda: solve(method, dtype, n), every=4) >= LEAST_AGREEMENT
+        assert_agrees(gpu, lambda: solve(method, dtype, n), every=4)
 
 
 def test_the_shape_that_an_h100_gives_a_long_row(races):
@@ -42,21 +42,19 @@ def test_the_shape_that_an_h100_gives_a_long_row(races):
     geometry = geometry_for(n, torch.float32, 132)
     assert geometry.row_blocks > 1
     with InHarness(races, geometry) as gpu:
-        share = agreement(gpu, lambda: solve(Method.L2, torch.float32, n, classes=1000, inputs=1), every=4)
-    assert share >= LEAST_AGREEMENT
+        assert_agrees(gpu, lambda: solve(Method.L2, torch.float32, n, classes=1000, inputs=1), every=4)
 
 
 def test_more_blocks_than_a_warp_can_poll(addresses):
     with InHarness(addresses, Geometry(64, 33, 1)) as gpu:
-        share = agreement(gpu, lambda: solve(Method.L2, torch.float32, 8500, inputs=1), every=4)
-    assert share >= LEAST_AGREEMENT
+        assert_agrees(gpu, lambda: solve(Method.L2, torch.float32, 8500, inputs=1), every=4)
 
 
 def test_round_numbers_wrap_around(races):
     with InHarness(races, SHARED_ROW) as gpu:
         halves = gpu.scratch.view(torch.int32).view(SHARED_ROW.row_blocks, 2, -1, 2)
         halves[:, 0, :, 1], halves[:, 1, :, 1] = -20, -21
-        assert agreement(gpu, lambda: solve(Method.L2, torch.float32, 300), every=4) >= LEAST_AGREEMENT
+        assert_agrees(gpu, lambda: solve(Method.L2, torch.float32, 300), every=4)
         assert halves[0, 0, 0, 1] > 0
 
 
@@ -68,7 +66,7 @@ def barrier_lines():
 @pytest.mark.parametrize("sabotage", [*barrier_lines(), "relaxed"])
 def test_a_missing_barrier_or_release_is_caught(races, sabotage):
     with InHarness(races, SHARED_ROW, sabotage) as gpu, pytest.raises(HarnessError, match="data race"):
-        agreement(gpu, lambda: solve(Method.L2, torch.float32, 300))
+        assert_agrees(gpu, lambda: solve(Method.L2, torch.float32, 300))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -76,7 +74,7 @@ def test_a_missing_barrier_or_release_is_caught(races, sabotage):
 def test_accesses_are_aligned_and_in_bounds(addresses, dtype, shape):
     geometry, n = SHAPES[shape]
     with InHarness(addresses, geometry) as gpu:
-        assert agreement(gpu, lambda: solve(Method.L1, dtype, n), every=8) >= LEAST_AGREEMENT
+        assert_agrees(gpu, lambda: solve(Method.L1, dtype, n), every=8)
 
 
 @pytest.mark.parametrize("corruption", CORRUPTIONS)

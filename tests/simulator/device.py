@@ -44,7 +44,7 @@ class Device:
     def __init__(self):
         self.thread = PerThread()
         self.sync_mode = 0
-        self.allocated = self.peak = self.replays = self.leaked_pools = 0
+        self.allocated = self.peak = 0
         self.limit = TOTAL_MEMORY
 
     def put(self, tensor, place):

@@ -1,9 +1,11 @@
-"""Streams and graphs. A replay repeats the recorded operators on the same memory, and runs no other Python."""
+"""Streams and graphs. A replay repeats the recorded operators on the same memory, and nothing else."""
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tests.simulator.device import storage_of, tensors_in
+
+LEAKED_POOL = 2**21
 
 
 class Stream:
@@ -67,7 +69,7 @@ class Graph:
                 storage.copy_(contents)
         self.before = {}
         if self.spoiled:
-            self.device.leaked_pools += 1
+            self.device.allocated += LEAKED_POOL
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
 
     def pool(self):
@@ -75,7 +77,6 @@ class Graph:
 
     def replay(self):
         assert self.workspace is self.stream.workspace, "an illegal memory access was encountered"
-        self.device.replays += 1
         with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
             for call in self.calls:
                 call()

@@ -15,8 +15,6 @@ WAITING = frozenset(
 )
 PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
 CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
-# Their threads add to one place with atomics.
-UNORDERED = frozenset({"scatter_add", "scatter_add_", "upsample_bilinear2d_backward"})
 _disorder = random.Random()
 
 
@@ -27,14 +25,19 @@ def in_tf32(value):
     return ((value.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
 
 
-def arithmetic(func, name):
+def arithmetic(func, name, args):
     """`func` as the libraries would compute it under the present flags."""
     backends = torch.backends
     library = (
         backends.cuda.matmul if name in PRODUCTS else backends.cudnn.conv if name in CONVOLUTIONS else None
     )
     rounds = library is not None and library.fp32_precision == "tf32"
-    varies = name in UNORDERED or (name == "convolution_backward" and not backends.cudnn.deterministic)
+    # Several threads add to one place, with atomics.
+    varies = (
+        name == "upsample_bilinear2d_backward"
+        or (name in ("scatter_add", "scatter_add_") and args[2].shape[args[1]] > 1)
+        or (name == "convolution_backward" and not backends.cudnn.deterministic)
+    )
     if not (rounds or varies):
         return func
 
@@ -74,7 +77,7 @@ class Operators(TorchDispatchMode):
             place = thread.default_place if not given else HOST if HOST in places else EITHER
         if place is HOST:
             return func(*args, **kwargs)
-        compute = arithmetic(func, name)
+        compute = arithmetic(func, name, args)
         if thread.capture is None or func.is_view:
             result = compute(*args, **kwargs)
         else:

@@ -107,7 +107,7 @@ def test_extra_arguments_follow_their_row_into_foreign_methods():
 
 def test_a_captum_object_on_another_model_is_refused():
     attr = pytest.importorskip("captum.attr")
-    with pytest.raises(ValueError, match="method 'Saliency': .* outputs are not the classifier's"):
+    with pytest.raises(ValueError, match="outputs are not the classifier's.*\n.*method 'Saliency'"):
         run(methods=[attr.Saliency(network(seed=1))])
 
 
@@ -129,7 +129,7 @@ def test_per_input_settings_follow_their_input():
 
 def test_element_scores_need_a_pool_which_is_recorded():
     clf = classifier(groups=GROUPS)
-    with pytest.raises(ValueError, match="method 'saliency': .*pool="):
+    with pytest.raises(ValueError, match="pool=.*\n.*method 'saliency'"):
         run(clf=clf, methods=[saliency])
     report = run(clf=clf, methods=["grad", saliency], pool="max", options={"saliency": {"pool": "sum"}})
     assert report.settings["methods"]["saliency"]["pool"] == "sum"
@@ -203,7 +203,7 @@ def with_value(x, row, value):
         ({"methods": [lambda model, x: x]}, r"must be f\(x\)"),
         ({"methods": [lambda x: x[0]]}, "return a row for each"),
         ({"methods": [inputs(9)]}, "scores for 9 inputs, but x holds 10"),
-        ({"methods": [with_value(inputs(), 9, math.nan)]}, "NaN, first for input 9"),
+        ({"methods": [with_value(inputs(), 9, math.nan)]}, "input 9 has scores that hold NaN"),
         ({"methods": [fr.explain(classifier(), inputs(seed=1), "grad")]}, "explains other predictions"),
         ({"options": {"gard": {}}}, "unknown label in options"),
         ({"options": {"grad": {"budget": 3}}}, "takes no budget"),
@@ -215,7 +215,7 @@ def with_value(x, row, value):
         ({"pool": "median"}, "unknown pool"),
         ({"inputs_per_part": 0}, "at least 1"),
         ({"gallery": 1000}, "limited to 100"),
-        ({"x": with_value(inputs(), 9, 2)}, "input 9 has 2 where the bounds"),
+        ({"x": with_value(inputs(), 9, 2)}, "input 9 is out of bounds: it has 2 where the bounds"),
         ({"x": inputs(0)}, "no inputs"),
         ({"clf": network()}, "expected a fastrob.Classifier"),
     ],
@@ -224,3 +224,17 @@ def test_bad_input_is_refused_before_any_work(settings, message, tmp_path):
     with pytest.raises((ValueError, TypeError), match=message):
         run(tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("kind", [ValueError, TypeError, RuntimeError])
+def test_a_callers_error_keeps_its_text_in_any_part(kind):
+    def method(x):
+        if len(x) == 3:
+            raise kind("expected input 3 channels")
+        return x
+
+    with pytest.raises(kind) as raised:
+        run(x=inputs(11), methods=[method])
+    assert str(raised.value) == "expected input 3 channels" and raised.value.__notes__ == [
+        "(in method 'method')"
+    ]

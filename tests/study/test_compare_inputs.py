@@ -51,7 +51,7 @@ def test_a_mapped_file_works(tmp_path, expected):
 
 def test_texts_paths_and_frames_reach_the_classifier_as_they_are(tmp_path):
     def parts(x):
-        return [part.load() for part in open_inputs(x).parts(2)]
+        return [load() for _, load in open_inputs(x).parts(2)]
 
     assert parts("one text") == [["one text"]]
     assert parts(tmp_path) == [[tmp_path]]

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastrob.checks import as_tensor
+from fastrob.checks import InputError, InputTypeError, as_tensor
 from fastrob.domains.image import preparation
-from fastrob.domains.image.files import open_image
-from fastrob.domains.image.preparation import Frame, Preparation, Size
+from fastrob.domains.image.files import ImageError, open_image
+from fastrob.domains.image.preparation import Preparation, Size
 from fastrob.domains.loading import Device, label_names, model_name, place
 from fastrob.model import Batch, Classifier
-from fastrob.model.classifier import checked_groups
+from fastrob.model.classifier import Preprocessed, checked_groups
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -52,33 +52,20 @@ class _Normalize(nn.Module):
         return x.flip(1) if self.bgr else x
 
 
-class OnPixels(nn.Module):
-    """`network` behind its normalisation."""
-
-    def __init__(self, network: Any, prepared: Preparation) -> None:
-        super().__init__()
-        self.network = network
-        self.normalize = _Normalize(prepared.mean, prepared.std, prepared.bgr)
-        if (weight := next(self.parameters(), None)) is not None:
-            self.normalize.to(weight.device)
-
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return self.network(self.normalize(x), *args, **kwargs)
-
-
 class ImageClassifier(Classifier):
     """Made by `image_classifier`."""
 
     def __init__(
-        self, model: OnPixels, frame: Frame, patch: Size | None, segments: Any, **options: Any
+        self, network: Any, prepared: Preparation, patch: Size | None, segments: Any, **options: Any
     ) -> None:
-        super().__init__(model, bounds=(0, 1), **options)
+        self._normalize = _Normalize(prepared.mean, prepared.std, prepared.bgr)
+        super().__init__(Preprocessed(self._normalize, network), bounds=(0, 1), **options)
         if patch is not None and segments is not None:
             raise ValueError("patch and segments each say what a feature is; give one of them")
-        self.channels = len(model.normalize.gain)
+        self.channels = len(self._normalize.gain)
         self.patch = (1, 1) if patch is None else preparation.pair("patch", patch)
         self.segments = segments if segments is None or callable(segments) else _segment_map(segments)
-        self._frame = frame
+        self._frame = prepared.frame
 
     def encode(self, inputs: Any, segments: Sequence[Any] | None = None) -> Batch:
         """Takes a tensor (B, C, H, W) in [0, 1], or paths and PIL images to resize and crop.
@@ -96,6 +83,9 @@ class ImageClassifier(Classifier):
         batch = inputs if isinstance(inputs, Batch) else Batch(inputs)
         x = self._checked(as_tensor("x", batch.x))
         return replace(batch, x=x, groups=self._groups(x, segments, sizes))
+
+    def place(self, weight: Tensor) -> None:
+        self._normalize.to(weight.device)
 
     def feature_shape(self, input_shape: tuple[int, ...], features: int) -> tuple[int, ...]:
         grid = self._grid(input_shape[-2:])
@@ -120,25 +110,30 @@ class ImageClassifier(Classifier):
         images: list[Tensor] = []
         sizes: Sizes = []
         for row, source in enumerate([inputs] if one else inputs):
-            name = f"input {row}" + (f" ({source})" if isinstance(source, str | os.PathLike) else "")
-            if isinstance(source, Tensor | np.ndarray):
-                image = self._checked(as_tensor(name, source)[None])[0]
-                sizes.append(None)
-            elif isinstance(source, str | Image | os.PathLike):
-                opened = open_image(source, name, grey=self.channels == 1)
-                image = self._checked(self._frame(opened, False)[None])[0]
-                sizes.append((opened.height, opened.width))
-            else:
-                raise TypeError(
-                    f"{name} must be a path, a PIL image or a tensor, not {type(source).__name__}"
+            if not isinstance(source, Tensor | np.ndarray | str | Image | os.PathLike):
+                raise InputTypeError(
+                    row, f"must be a path, a PIL image or a tensor, not {type(source).__name__}"
                 )
-            if images and image.shape != images[0].shape:
-                raise ValueError(
-                    f"{name} has shape {tuple(image.shape)} and input 0 has {tuple(images[0].shape)}; "
-                    "give image_classifier the resize and crop that the model was trained with"
-                )
+            try:
+                image, size = self._one(source)
+                if images and image.shape != images[0].shape:
+                    raise ImageError(
+                        f"has shape {tuple(image.shape)}, and the one before it {tuple(images[0].shape)}; "
+                        "give image_classifier the resize and crop that the model was trained with"
+                    )
+            except ImageError as error:
+                raise InputError(
+                    row, str(error), str(source) if isinstance(source, str | os.PathLike) else ""
+                ) from error
             images.append(image)
+            sizes.append(size)
         return torch.stack(images) if images else torch.zeros(0, self.channels, 1, 1), sizes
+
+    def _one(self, source: Any) -> tuple[Tensor, tuple[int, int] | None]:
+        if isinstance(source, Tensor | np.ndarray):
+            return self._checked(as_tensor("x", source)[None])[0], None
+        opened = open_image(source, grey=self.channels == 1)
+        return self._checked(self._frame(opened, False)[None])[0], (opened.height, opened.width)
 
     def _checked(self, x: Tensor) -> Tensor:
         if not x.is_floating_point():
@@ -189,9 +184,7 @@ class ImageClassifier(Classifier):
                 wanted = (
                     f"{size}" if own is None else f"{own} like the image, or {size} like the model's input"
                 )
-                raise ValueError(
-                    f"segments for input {row} have shape {tuple(ids.shape)}, but must have {wanted}"
-                )
+                raise InputError(row, f"has segments of shape {tuple(ids.shape)}, but must have {wanted}")
             fitted.append(ids)
         return torch.stack(fitted)[:, None]
 
@@ -270,11 +263,5 @@ def image_classifier(
         prepared = replace(prepared, mean=mean, std=std)
     names = prepared.class_names if class_names is None else class_names
     return ImageClassifier(
-        OnPixels(model, prepared),
-        prepared.frame,
-        patch,
-        segments,
-        frozen=frozen,
-        threshold=threshold,
-        class_names=names,
+        model, prepared, patch, segments, frozen=frozen, threshold=threshold, class_names=names
     )

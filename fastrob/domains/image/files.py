@@ -14,40 +14,44 @@ MOST_PIXELS = 150_000_000
 MOST_ASPECT = 200
 
 
-def open_image(source: Any, name: str, *, grey: bool) -> "Image":
-    """An upright 8-bit image from a path or a PIL image, which is left as it is. `name` is for messages."""
+class ImageError(ValueError):
+    """What is wrong with an image, as the rest of a sentence about it."""
+
+
+def open_image(source: Any, *, grey: bool) -> "Image":
+    """An upright 8-bit image from a path or a PIL image, which is left as it is."""
     from PIL import Image, ImageOps
 
     try:
         if isinstance(source, Image.Image):
-            _check_size(source, name)
-            return _in_8_bits(ImageOps.exif_transpose(source), name, grey, source.format)
+            _check_size(source)
+            return _in_8_bits(ImageOps.exif_transpose(source), grey, source.format)
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
             Image.open(source) as image,
         ):
-            _check_size(image, name)
+            _check_size(image)
             # Further frames of a camera's JPEG (MPO) are previews and depth maps.
             if getattr(image, "is_animated", False) and image.format != "MPO":
-                raise ValueError(f"{name} has several frames; open it with PIL, seek to one, and pass that")
-            return _in_8_bits(ImageOps.exif_transpose(image), name, grey, image.format)
+                raise ImageError("has several frames; open it with PIL, seek to one, and pass that")
+            return _in_8_bits(ImageOps.exif_transpose(image), grey, image.format)
     except Image.DecompressionBombError as error:
-        raise ValueError(f"{name} passes the limit of {MOST_PIXELS:,} pixels; shrink it first") from error
+        raise ImageError(f"passes the limit of {MOST_PIXELS:,} pixels; shrink it first") from error
     except FileNotFoundError:
         raise
     except (OSError, SyntaxError) as error:  # Pillow raises SyntaxError for a broken PNG chunk.
-        raise ValueError(f"{name} cannot be read as an image: {error}") from error
+        raise ImageError(f"cannot be read as an image: {error}") from error
 
 
-def _check_size(image: "Image", name: str) -> None:
-    seen = f"{name} is {image.width} x {image.height}"
+def _check_size(image: "Image") -> None:
+    seen = f"is {image.width} x {image.height}"
     if image.width * image.height > MOST_PIXELS:
-        raise ValueError(f"{seen}, past the limit of {MOST_PIXELS:,} pixels; shrink it first")
+        raise ImageError(f"{seen}, past the limit of {MOST_PIXELS:,} pixels; shrink it first")
     if not 0 < max(image.size) <= MOST_ASPECT * min(image.size):
-        raise ValueError(f"{seen}; one side may be at most {MOST_ASPECT} times the other, so crop it first")
+        raise ImageError(f"{seen}; one side may be at most {MOST_ASPECT} times the other, so crop it first")
 
 
-def _in_8_bits(image: Any, name: str, grey: bool, file_format: str | None) -> "Image":
+def _in_8_bits(image: Any, grey: bool, file_format: str | None) -> "Image":
     from PIL import Image
 
     if image.mode.startswith("I;16") or (image.mode, file_format) == ("I", "PPM"):
@@ -56,8 +60,8 @@ def _in_8_bits(image: Any, name: str, grey: bool, file_format: str | None) -> "I
         clear = levels == image.info.get("transparency", -1)
         image = Image.fromarray(np.where(clear, 255, (levels + 128) // 257).astype(np.uint8))
     elif image.mode in ("I", "F"):
-        raise ValueError(
-            f"{name} holds 32-bit values, with no set level for white; scale it to [0, 1] and pass a tensor"
+        raise ImageError(
+            "holds 32-bit values, with no set level for white; scale it to [0, 1] and pass a tensor"
         )
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         from PIL import ImageCms

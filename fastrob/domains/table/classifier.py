@@ -1,7 +1,7 @@
 """A model of table rows, whose features are the original columns and whose witnesses are real rows."""
 
 import math
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +12,12 @@ from torch import Tensor
 from fastrob.domains.table import columns as layout
 from fastrob.domains.table.columns import Category, Column, Floats, Number
 from fastrob.domains.table.dummies import Dummies, read_dummies
-from fastrob.domains.table.encoding import EncoderCopy, OnColumns, columns_read, run_encoder
-from fastrob.domains.table.search import solve_rows
+from fastrob.domains.table.encoding import EncoderCopy, columns_read, run_encoder
 from fastrob.model import Batch, Classifier
+from fastrob.model.classifier import Preprocessed, Variable
 from fastrob.model.drawing import MARK
-from fastrob.solver import Jobs, Problem, Robustness, Solved, Solver
-from fastrob.solver.solve import check_flips
+from fastrob.model.modules import weights_of
+from fastrob.solver import Robustness
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,7 +32,6 @@ _MOST_BARS, _LABEL_CHARACTERS = 10, 38
 class TabularClassifier(Classifier):
     """Made by `tabular_classifier`. `columns` describes the features, and `template` is an empty input."""
 
-    model: OnColumns
     panel_inches = (4.0, 2.2)
 
     def __init__(
@@ -46,18 +45,14 @@ class TabularClassifier(Classifier):
         stated: Mapping[Hashable, Any],
         **options: Any,
     ) -> None:
-        self.encoder, self._dummies, self._stated, self.template = (
-            encoder,
-            dummies,
-            stated,
-            train.iloc[:0].copy(),
-        )
-        copy = EncoderCopy(
+        self.encoder, self.template = encoder, train.iloc[:0].copy()
+        self._dummies, self._stated = dummies, stated
+        self._copy = EncoderCopy(
             lambda frame: self._encoded(dummies.expand(frame, train)), columns, dummies.collapse(train)
         )
-        self.columns = copy.columns
+        self.columns = self._copy.columns
         super().__init__(
-            OnColumns(network, copy),
+            Preprocessed(self._copy, network),
             bounds=None,
             groups=self._each_element(range(len(columns))),
             frozen=self._each_element([one.name in frozen or _is_constant(one) for one in self.columns]),
@@ -67,6 +62,14 @@ class TabularClassifier(Classifier):
         self._sample = torch.from_numpy(layout.as_points(self.columns, dummies.collapse(sample)))
         self._spread = self._encoded(sample).std(0)
         self._check_copy(sample, self._sample)
+        self.place(next(iter(weights_of(network)), torch.empty(0)))
+
+    @property
+    def variables(self) -> list[Variable]:  # type: ignore[override]
+        return [column.variable for column in self.columns]
+
+    def place(self, weight: Tensor) -> None:
+        self._copy.to(weight.device).output_dtype = weight.dtype
 
     def encode(self, inputs: Any) -> Batch:
         """Takes a DataFrame with the training columns, or one row of it as a Series."""
@@ -125,15 +128,12 @@ class TabularClassifier(Classifier):
         """Training rows."""
         return self._sample[torch.randint(len(self._sample), (draws,), generator=generator)]
 
-    def solve_discrete(self, problem: Problem, jobs: Jobs, solver: Solver) -> Iterator[Solved]:
-        def verify(points: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
-            encoded = torch.from_numpy(self._encoded(self.decode(problem.session.batch, points, source)))
-            # The session cuts its rows into passes, so each row carries its number in place of its values.
-            numbers = torch.arange(len(points)).to(points)[:, None].expand_as(points)
-            with self.model.encoding_with(lambda x: encoded[x[:, 0].long().cpu()]):
-                return check_flips(problem, numbers, source)
+    def original(self, batch: Batch) -> Callable[[Tensor, Tensor], Any]:
+        def forward(points: Tensor, source: Tensor) -> Any:
+            encoded = torch.from_numpy(self._encoded(self.decode(batch, points, source)))
+            return self.network(encoded.to(self._copy.weight.device, self._copy.output_dtype))
 
-        return solve_rows(problem, jobs, solver, self.columns, verify)
+        return forward
 
     def draw(self, axes: "Axes", batch: Batch, row: int, relevance: Tensor, features: Tensor) -> None:
         cells = self._top_cells(batch, row, relevance)[:_MOST_BARS]
@@ -184,8 +184,8 @@ class TabularClassifier(Classifier):
         return np.minimum(x, lower), np.maximum(x, upper), frozen
 
     def _check_copy(self, frame: "DataFrame", x: Tensor) -> None:
-        real, copy = self._encoded(frame), self.model.encoder
-        miss = np.abs(copy(x.to(copy.weight.device)).cpu().numpy() - real)
+        real = self._encoded(frame)
+        miss = np.abs(self._copy.exactly(x).cpu().numpy() - real)
         if (wrong := ~(miss <= _COPY_TOLERANCE * self._spread + 1e-5 * (1e-3 + np.abs(real)))).any():
             row, output = np.argwhere(wrong)[0]
             raise ValueError(

@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
+from fastrob.checks import InputError
+from fastrob.model.classifier import Variable
+
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
@@ -37,6 +40,12 @@ class Number:
     @property
     def few_steps(self) -> bool:
         return self.whole and self.upper - self.lower <= FEW_STEPS
+
+    @property
+    def variable(self) -> Variable:
+        span = int(self.upper - self.lower) if self.few_steps else 0
+        steps = [step for step in range(-span, span + 1) if step] if self.few_steps else None
+        return Variable(self.width, self.scale, False, self.whole, steps)
 
     def elements(self, cells: "Series[Any]") -> Floats:
         values = numbers_of(cells)
@@ -70,6 +79,10 @@ class Category:
     def width(self) -> int:
         return len(self.values)
 
+    @property
+    def variable(self) -> Variable:
+        return Variable(self.width, 1 / self.cost, True, True, range(self.choices))
+
     def elements(self, cells: "Series[Any]") -> Floats:
         places = {value: place for place, value in enumerate(self.values[: self.choices])}
         codes = np.array([places.get(cell, -1) for cell in cells.tolist()], np.int64)
@@ -91,7 +104,7 @@ Column = Number | Category
 def refuse(cells: "Series[Any]", wrong: npt.NDArray[np.bool_], why: str) -> None:
     if wrong.any():
         row = int(wrong.argmax())
-        raise ValueError(f"column {cells.name!r} has {cells.tolist()[row]!r} in row {row}, but {why}")
+        raise InputError(row, f"has {cells.tolist()[row]!r} in column {cells.name!r}, but {why}")
 
 
 def numbers_of(cells: "Series[Any]") -> Floats:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fastrob.checks import InputError
+
 if TYPE_CHECKING:
     from pandas import DataFrame
 
@@ -26,7 +28,7 @@ class Dummies:
             wrong = ~np.isin(hot, (0, 1)).all(1) | (hot.sum(1) > 1)
             if wrong.any():
                 row = int(wrong.argmax())
-                raise ValueError(f"row {row} is not one-hot in {list(members)}: it has {hot[row].tolist()}")
+                raise InputError(row, f"is not one-hot in {list(members)}: it has {hot[row].tolist()}")
             categories = np.array([*members.values(), REFERENCE], object)
             place = int(frame.columns.isin(members).argmax())
             frame = frame.drop(columns=list(members))

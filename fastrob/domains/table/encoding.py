@@ -1,8 +1,7 @@
 """The caller's encoder, and a differentiable copy of it that is measured one column at a time."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +22,6 @@ _CURVE_TOLERANCE = 1e-6
 _FIRST_KNOTS, _MOST_KNOTS, _HALVINGS = 257, 50_000, 20
 # Knots reach out from the training range by these multiples of it.
 _REACH = 2.0 ** np.arange(-12, 21)
-_DEFAULT = torch.empty(0)
 
 
 def run_encoder(encoder: Any, frame: "DataFrame") -> Floats:
@@ -84,8 +82,9 @@ class _Curve(nn.Module):
 
 
 class EncoderCopy(nn.Module):
-    """From rows as `columns` lays them out to the network's inputs, in float64."""
+    """From rows as `columns` lays them out to the network's inputs, worked out in float64."""
 
+    output_dtype = torch.float32
     weight: Tensor
     bias: Tensor
 
@@ -112,7 +111,10 @@ class EncoderCopy(nn.Module):
         del self._encode, self._base
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.double()
+        return self.exactly(x).to(self.output_dtype)
+
+    def exactly(self, x: Tensor) -> Tensor:
+        x = x.to(self.weight)
         encoded = torch.addmm(self.bias, x, self.weight)
         for curve in self.curves:
             encoded = curve(x, encoded)
@@ -231,31 +233,3 @@ def _need_finite(column: Column, encoded: Floats) -> Floats:
             "DataFrame or in the encoder"
         )
     return encoded
-
-
-class OnColumns(nn.Module):
-    """`network` behind the copy of its encoder."""
-
-    def __init__(self, network: Any, encoder: EncoderCopy) -> None:
-        super().__init__()
-        self.network, self.encoder = network, encoder
-        self._instead: Callable[[Tensor], Tensor] | None = None
-        owner = getattr(network, "__self__", network)
-        modules = owner.modules() if isinstance(owner, nn.Module) else ()
-        self._holders = [(one, name) for one in modules for name, _ in one.named_parameters(recurse=False)]
-        self.encoder.to(self._weight().device)
-
-    def forward(self, x: Tensor) -> Any:
-        return self.network((self._instead or self.encoder)(x).to(self._weight()))
-
-    @contextmanager
-    def encoding_with(self, encode: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        self._instead = encode
-        try:
-            yield
-        finally:
-            self._instead = None
-
-    def _weight(self) -> Tensor:
-        """A tensor with the network's dtype and device, wherever it has been moved since."""
-        return next((getattr(*holder) for holder in self._holders), _DEFAULT)

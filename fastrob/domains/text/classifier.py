@@ -1,20 +1,22 @@
 """A text model whose words move in embedding space."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from fastrob.checks import whole_number
+from fastrob.checks import InputError, InputTypeError, whole_number
 from fastrob.domains.loading import Device, from_transformers, label_names, model_name, place
 from fastrob.domains.text.network import OnEmbeddings
 from fastrob.domains.text.showing import as_html, draw_text
 from fastrob.domains.text.words import PieceReader, Reading, WordReader
 from fastrob.extras import require
 from fastrob.model import Batch, Classifier
-from fastrob.model.borrowing import borrow
+from fastrob.model.flags import exact_cuda
+from fastrob.model.modules import borrowed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,6 +43,10 @@ class TextClassifier(Classifier):
         if hasattr(model.network, "config") and isinstance(reader, PieceReader):
             model.takes_padding = self._ignores_padding()
 
+    @property
+    def network(self) -> Any:
+        return self.model.network
+
     def encode(self, inputs: Any) -> Batch:
         """Takes a str or a list of them. x is (texts, tokens, width), and `raw` has each text's `Reading`."""
         if isinstance(inputs, Batch):
@@ -62,19 +68,20 @@ class TextClassifier(Classifier):
 
     def _read(self, row: int, text: Any) -> Reading:
         if not isinstance(text, str):
-            raise TypeError(f"input {row} must be a str, not {type(text).__name__}: {text!r:.60}")
+            raise InputTypeError(row, f"must be a str, not {type(text).__name__}: {text!r:.60}")
         if len(text) > MOST_CHARACTERS:
-            raise ValueError(
-                f"input {row} has {len(text):,} characters, past the limit of {MOST_CHARACTERS:,}; split it"
+            raise InputError(
+                row, f"has {len(text):,} characters, past the limit of {MOST_CHARACTERS:,}; split it"
             )
         reading = self.reader(str(text))
         if reading.truncated and not self.truncate:
-            raise ValueError(
-                f"input {row} is longer than the {self.reader.most_tokens} tokens allowed; shorten "
-                "it, or give text_classifier truncate=True to explain only the part that fits"
+            raise InputError(
+                row,
+                f"is longer than the {self.reader.most_tokens} tokens allowed; shorten "
+                "it, or give text_classifier truncate=True to explain only the part that fits",
             )
         if not reading.words:
-            raise ValueError(f"input {row} has no words: {text!r:.60}")
+            raise InputError(row, f"has no words: {text!r:.60}")
         return reading
 
     def _batch(self, readings: Sequence[Reading]) -> Batch:
@@ -102,8 +109,8 @@ class TextClassifier(Classifier):
 
     def _ignores_padding(self) -> bool:
         """Whether the attention mask hides padding from the model; a convolution sees past it."""
-        with borrow(self.model):
-            batch = self._batch([self.reader(text) for text in _PADDING_TRIAL])
+        batch = self._batch([self.reader(text) for text in _PADDING_TRIAL])
+        with borrowed(self.model), exact_cuda() if batch.x.is_cuda else nullcontext():
             alone = self.model(batch.x, **batch.kwargs)
             x = batch.x.where(batch.kwargs["attention_mask"][..., None] > 0, batch.x[1])
             padded = self.model.in_one_pass(x, dict(batch.kwargs))

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrob.model.outputs import as_matrix, scores_of
+from fastrob.model.modules import set_until, unwrapped
+from fastrob.model.outputs import scores_of
 
-# Another pass of the model costs about as much as this many tokens of padding.
-_PASS_TOKENS = {"cpu": 96, "cuda": 4096}
+# On a CPU, another pass of the model costs about as much as this many tokens of padding.
+_PASS_TOKENS = 96
 
 
 class OnEmbeddings(nn.Module):
@@ -33,7 +34,7 @@ class OnEmbeddings(nn.Module):
             for one in network.modules()
             if isinstance(one, nn.Embedding) and one.weight is weight and one is not embedding
         ]
-        self._accepted = set(inspect.signature(getattr(network, "_orig_mod", network).forward).parameters)
+        self._accepted = set(inspect.signature(unwrapped(network).forward).parameters)
 
     def embed(self, ids: Tensor) -> Tensor:
         layer = self._layers[0]
@@ -45,10 +46,12 @@ class OnEmbeddings(nn.Module):
         self, x: Tensor, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
     ) -> Tensor:
         """x is (rows, tokens, width), and the others are (rows, tokens)."""
-        lengths = attention_mask.sum(1).tolist()
         given = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
         tokens = {name: value.to(x.device) for name, value in given.items() if value is not None}
-        groups = _passes(lengths, _PASS_TOKENS.get(x.device.type, 0) if self.takes_padding else 0)
+        if self.takes_padding and x.is_cuda:  # Reading the lengths would stall the GPU, and rule out a graph.
+            return self.in_one_pass(x, tokens)
+        lengths = attention_mask.sum(1).tolist()
+        groups = _passes(lengths, _PASS_TOKENS * self.takes_padding)
         scores = []
         for group in groups:
             rows, longest = slice(None) if len(groups) == 1 else group, lengths[group[0]]
@@ -70,12 +73,12 @@ class OnEmbeddings(nn.Module):
         with ExitStack() as stack:
             if getattr(config := getattr(self.network, "config", None), "pad_token_id", 0) is None:
                 # A decoder refuses a batch until it has a padding id. No token has this one.
-                stack.enter_context(_setting(config, "pad_token_id", -1))
+                set_until(stack, config, "pad_token_id", -1)
             stack.enter_context(self._swapping(x))
             output = self.network(
                 ids.contiguous(), **{name: extras[name] for name in extras.keys() & self._accepted}
             )
-        return as_matrix(scores_of(output), len(x))
+        return scores_of(output, len(x))
 
     @contextmanager
     def _swapping(self, x: Tensor) -> Iterator[None]:
@@ -114,13 +117,3 @@ def _passes(lengths: Sequence[int], spare: int) -> list[list[int]]:
             groups.append([row])
             padding = 0
     return groups
-
-
-@contextmanager
-def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)

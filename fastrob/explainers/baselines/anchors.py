@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fastrob.checks import generator
-from fastrob.criteria.removal import class_score
 from fastrob.explainers.baselines.references import (
     background_rows,
     checked_features,
@@ -81,16 +80,12 @@ def _trials(
 ) -> tuple[Tensor, Tensor]:
     """For inputs (k,) with their `chosen` features and each of `kept` (S, F): whether the prediction holds,
     as 0 or 1, and its probability. Both are (k, S). With a contrast it need only hold against that class."""
-    session, samples = problem.session, len(kept)
+    samples = len(kept)
     holds, probability = problem.space.x.new_empty(2, len(inputs) * samples)
-    for rows in torch.arange(len(holds), device=holds.device).split(session.chunk):
+    for rows in torch.arange(len(holds), device=holds.device).split(problem.model.chunk):
         source, sample = inputs[rows // samples], rows % samples
         points = mixed(problem, chosen[source] | kept[sample], replacements(source, sample), source)
-        logits = session.logits(points, source)
-        if problem.contrast is None:
-            holds[rows] = (logits.argmax(1) == session.label[source]).to(holds)
-            probability[rows] = class_score(problem, logits, source, "probability")
-        else:
-            lead = class_score(problem, logits, source)
-            holds[rows], probability[rows] = (lead > 0).to(holds), lead.sigmoid()
+        logits = problem.logits(points, source)
+        holds[rows] = (problem.goal.leads(logits, source).amin(1) > 0).to(holds)
+        probability[rows] = problem.goal.log_odds(logits, source).sigmoid()
     return holds.view(-1, samples), probability.view(-1, samples)

@@ -1,6 +1,7 @@
 """Meaningful perturbation (Fong and Vedaldi, 2017): a small, smooth mask whose removal loses the class."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -26,12 +27,10 @@ _MOST_STEPS = 100_000
 
 
 def bbmp(problem: Problem, options: Options) -> Tensor:
-    session = problem.session
-    session.need_gradients()
     steps = samples_of(options, "bbmp", _STEPS, _MOST_STEPS)
-    reference = Reference(session, options.reference, held_draws(problem, steps), own_seed(problem))
+    reference = Reference(problem, options.reference, held_draws(problem, steps), own_seed(problem))
     with progress(len(problem.space) * steps, "explain") as advance:
-        blocks = session.everyone.split(session.chunk)
+        blocks = problem.space.everyone.split(problem.model.chunk)
         return torch.cat([_mean_mask(problem, source, reference, steps, advance) for source in blocks])
 
 
@@ -44,21 +43,26 @@ def _mean_mask(
     portions = counted.to(x) / counted.sum(1, keepdim=True).clamp(min=1)
     optimiser, total = torch.optim.Adam([mask], lr=_RATE, fused=True), torch.zeros_like(mask)
     unit = x.new_zeros(len(x))  # the first step has no penalty, and measures this
+
+    def loss(removed: Tensor, weight: Tensor, mask: Tensor) -> Tensor:
+        shares = _per_feature(problem, mask)
+        logits = problem.logits(x.lerp(removed, space.spread(shares, source)), source)
+        # -log(1 - p) is the authors' p where that is small, but has a gradient where the model is sure.
+        class_loss = functional.softplus(problem.goal.log_odds(logits, source))
+        return class_loss + weight * ((shares * portions).sum(1) + _SMOOTHNESS * _variation(mask))
+
     for step, weight in enumerate(np.geomspace(*_PENALTY, steps).tolist()):
         removed = reference(source, torch.full_like(source, step % reference.draws))
-        with torch.enable_grad():
-            leaf = mask.detach().requires_grad_()
-            shares = _per_feature(problem, leaf)
-            loss = _class_loss(problem, x.lerp(removed, space.spread(shares, source)), source)
-            penalty = (shares * portions).sum(1) + _SMOOTHNESS * _variation(leaf)
-            gradient = problem.session.runner.backward((loss + weight * unit * penalty).sum(), leaf)
+        _, gradient = problem.model.differentiate(
+            partial(loss, removed, weight * unit), mask, torch.ones_like(unit)
+        )
         if step == 0:
             unit = gradient.abs().flatten(1).sum(1)
             unit = unit.where(unit > 0, 1)
         mask.grad = (gradient.flatten(1) / unit[:, None]).view_as(mask)
         optimiser.step()
         total += mask.clamp_(0, 1)
-        problem.session.gradients += len(source)
+        problem.model.gradients += len(source)
         advance(len(source))
     return _per_feature(problem, total / steps)
 
@@ -76,18 +80,15 @@ def _first_mask(problem: Problem, rows: int) -> Tensor:
 def _per_feature(problem: Problem, mask: Tensor) -> Tensor:
     size = problem.space.feature_shape[-2:]
     if mask.ndim == 4 and mask.shape[2:] != size:
-        mask = functional.interpolate(mask, size, mode="bilinear")
+        # Bilinear, by products: on a GPU, the gradient of `interpolate` sums in no fixed order.
+        down, across = (
+            functional.interpolate(
+                torch.eye(old, dtype=mask.dtype, device=mask.device)[None], new, mode="linear"
+            )[0]
+            for old, new in zip(mask.shape[2:], size, strict=True)
+        )
+        mask = down.T @ mask @ across
     return mask.flatten(1)
-
-
-def _class_loss(problem: Problem, points: Tensor, source: Tensor) -> Tensor:
-    """(k,) -log(1 - p): the authors' p where that is small, but with a gradient where the model is sure."""
-    logits, label = problem.session.logits(points, source), problem.session.label[source, None]
-    if problem.contrast is None:
-        rest = logits.scatter(1, label, -torch.inf).logsumexp(1)
-    else:
-        rest = logits.gather(1, problem.contrast[source, None])[:, 0]
-    return functional.softplus(logits.gather(1, label)[:, 0] - rest)
 
 
 def _variation(mask: Tensor) -> Tensor | float:

@@ -1,5 +1,6 @@
 """What stands for a removed feature in a baseline, and the limits on how often one may be removed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from fastrob.checks import generator
 from fastrob.criteria.removal import Reference
 from fastrob.explainers.options import Options
 from fastrob.model.space import build_space, rows_of
+from fastrob.progress import progress
 from fastrob.solver import Problem
 
 # Keeps a baseline's random references apart from those that `evaluate` judges it with.
@@ -27,16 +29,16 @@ def held_draws(problem: Problem, wanted: int) -> int:
 
 def reference_of(problem: Problem, reference: Any, draws: int) -> Reference:
     """The caller's reference, else the classifier's own, else zero, or the bound nearest to it."""
-    session, space = problem.session, problem.space
-    if reference is None and session.classifier.references(session.batch, 1, generator(0)) is None:
+    space = problem.space
+    if reference is None and problem.classifier.references(problem.batch, 1, generator(0)) is None:
         nearest = torch.zeros_like(space.lower).clamp(space.lower, space.upper)
         reference = nearest.view(-1, *space.input_shape)
-    return Reference(session, reference, held_draws(problem, draws), own_seed(problem))
+    return Reference(problem, reference, held_draws(problem, draws), own_seed(problem))
 
 
 def background_rows(problem: Problem, background: Any, wanted: int) -> Tensor:
     """(at most `wanted`, n) inputs drawn from `background` without replacement."""
-    space, classifier = problem.space, problem.session.classifier
+    space, classifier = problem.space, problem.classifier
     wanted, random = held_draws(problem, wanted), generator(own_seed(problem))
     seen = "background"
     # Texts and image files grow when encoded, so a long list is sampled first.
@@ -73,6 +75,20 @@ def _repeated(sequences: Tensor, real: Tensor, length: int) -> Tensor:
 def mixed(problem: Problem, kept: Tensor, removed: Tensor, source: Tensor) -> Tensor:
     """(k, n) the inputs `source`, with `removed` (k, n) in every feature that is not `kept` (k, F)."""
     return removed.where(problem.space.elements(~kept, source), problem.space.x[source])
+
+
+def mean_over(problem: Problem, samples: int, term: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """(B, m) the mean of `term(source, sample)` over each input's samples, summed in a fixed order."""
+    space, chunk, means = problem.space, problem.model.chunk, []
+    with progress(len(space) * samples, "explain", "sample") as advance:
+        for owners in space.everyone.split(max(1, chunk // samples)):
+            total = space.x.new_zeros(())
+            for some in torch.arange(samples, device=space.device).split(chunk):
+                terms = term(owners.repeat_interleave(len(some)), some.repeat(len(owners)))
+                total = total + terms.unflatten(0, (len(owners), -1)).sum(1)
+                advance(len(terms))
+            means.append(total / samples)
+    return torch.cat(means)
 
 
 def samples_of(options: Options, method: str, default: int, most: int) -> int:

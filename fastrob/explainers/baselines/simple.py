@@ -11,7 +11,7 @@ from fastrob.checks import generator
 from fastrob.criteria.ranking import pooled
 from fastrob.explainers.options import Options
 from fastrob.progress import progress
-from fastrob.solver import Jobs, Problem, Search, solve
+from fastrob.solver import Jobs, Problem, Search, solver_for
 
 # There is one search per input, so it can afford to be thorough.
 _THOROUGH = Search(effort=3)
@@ -19,27 +19,23 @@ _THOROUGH = Search(effort=3)
 
 def score_gradient(problem: Problem, points: Tensor, source: Tensor) -> Tensor:
     """(k, n) the gradient of the class's logit, less the contrast class's if there is one."""
-    session = problem.session
-    cotangent = points.new_zeros(len(points), session.classes).scatter_(1, session.label[source, None], 1)
-    if problem.contrast is not None:
-        cotangent.scatter_(1, problem.contrast[source, None], -1)
-    return session.gradient(points, source, cotangent)[1]
+    return problem.gradient(points, source, problem.goal.score_weights(source).to(points))[1]
 
 
 def grad(problem: Problem, options: Options) -> Tensor:
     """The size of the gradient, per unit of scale."""
     space = problem.space
-    gradient = score_gradient(problem, space.x, problem.session.everyone)
+    gradient = score_gradient(problem, space.x, problem.space.everyone)
     return pooled(space, gradient * space.scale, options.pool or "abs-sum")
 
 
 def cfx(problem: Problem, options: Options) -> Tensor:
     """The norm of each feature's change in the nearest counterfactual."""
-    space, everyone, norm = problem.space, problem.session.everyone, problem.norm
+    space, everyone, norm = problem.space, problem.space.everyone, problem.norm
     change = torch.zeros_like(space.x)
     jobs = Jobs(everyone, lambda ids: space.counted[ids])
     with progress(len(space), "explain") as advance:
-        for solved in solve(problem, jobs, options.solver or _THOROUGH):
+        for solved in solver_for(problem, options.solver or _THOROUGH).solve(jobs):
             change[solved.ids] = (solved.witness - space.x[solved.ids]).abs() / space.scale
             advance(len(solved.ids))
     if unflipped := (space.counted.any(1) & ~change.any(1)).nonzero()[:, 0].tolist():

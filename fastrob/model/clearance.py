@@ -3,18 +3,14 @@
 Each input is measured on its own, so its clearance owes nothing to the other inputs of the call.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from fastrob.checks import generator
-from fastrob.model.borrowing import eagerly
-from fastrob.model.runner import Runner
+from fastrob.model.model import Model
 from fastrob.model.space import Space, rows_of
-from fastrob.model.watching import OperatorMode
 
 
 @dataclass(frozen=True)
@@ -35,53 +31,20 @@ _FLOAT32_SIZES = (1e-22, 1e18)
 _RUNGS = 5
 _WATCHED_CLASSES = 4
 _BLOCK_ELEMENTS = 2**22
-TF32_ROUNDING = 2.0**-10
-_TF32_NOISE = 4.0
-_PRODUCTS = frozenset(
-    {"mm", "addmm", "bmm", "baddbmm", "addbmm", "_addmm_activation", "convolution", "_convolution"}
-    | {"_cudnn_rnn", "_transformer_encoder_layer_fwd", "_native_multi_head_attention"}
-)
 
 
-def has_tf32(runner: Runner) -> bool:
-    on_gpu = runner.device.type == "cuda" and runner.dtype == torch.float32
-    return on_gpu and torch.cuda.get_device_capability(runner.device)[0] >= 8
-
-
-class TensorFloat32(OperatorMode):
-    """Rounds the operands of products and convolutions to TF32's 11 bits, on a grid scaled by `stretch`.
-
-    Switching the real thing on would measure less: the libraries skip it for small batches. And its flags
-    belong to the whole process, and do not tell whether they are set or inherited.
-    """
-
-    def __init__(self, stretch: float = 1.0) -> None:
-        super().__init__()
-        self._stretch = stretch
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket.__name__ in _PRODUCTS:
-            args = tree_map_only(Tensor, self._rounded, args)
-        return func(*args, **(kwargs or {}))
-
-    def _rounded(self, operand: Tensor) -> Tensor:
-        if operand.dtype != torch.float32 or operand.ndim < 2 or operand.layout != torch.strided:
-            return operand
-        bits = (operand * self._stretch).view(torch.int32)
-        return ((bits + 0x1000) & ~0x1FFF).view(torch.float32) / self._stretch
-
-
-def clearance(runner: Runner, space: Space, clean: Tensor, rounding: float) -> Tensor:
-    """(B,) for the inputs' logits `clean`, from a model whose coarsest type has epsilon `rounding`."""
+def clearance(model: Model, space: Space, clean: Tensor) -> Tensor:
+    """(B,) for the inputs' logits `clean`."""
     _check_size(clean)
     signs = torch.randint(2, space.x.shape[1:], generator=generator(0)).to(space.x) * 2 - 1
-    rows = max(1, _BLOCK_ELEMENTS // (_RUNGS * max(space.x.shape[1], clean.shape[1])), runner.chunk // _RUNGS)
-    blocks = torch.arange(len(space), device=space.device).split(rows)
-    rounding = max(rounding, torch.finfo(space.x.dtype).eps)  # The search itself is no finer.
-    runner.witness_dtype = runner.dtype  # The ladder's steps are finer than a coarser x could hold.
-    needed = torch.cat([_measure(runner, space, source, clean[source], rounding, signs) for source in blocks])
-    runner.witness_dtype = space.dtype
-    return needed.clamp(min=max(runner.ending.resolution, torch.finfo(needed.dtype).tiny))
+    rows = max(1, _BLOCK_ELEMENTS // (_RUNGS * max(space.x.shape[1], clean.shape[1])), model.chunk // _RUNGS)
+    # The search is no finer than x, but the ladder's steps are finer than a witness's own type could hold.
+    rounding = max(model.rounding, torch.finfo(space.x.dtype).eps)
+    model = replace(model, witness_dtype=model.dtype, rounding=rounding)
+    needed = torch.cat(
+        [_measure(model, space, source, clean[source], signs) for source in space.everyone.split(rows)]
+    )
+    return needed.clamp(min=max(model.ending.resolution, torch.finfo(needed.dtype).tiny))
 
 
 def _check_size(clean: Tensor) -> None:
@@ -100,10 +63,9 @@ def _check_size(clean: Tensor) -> None:
         )
 
 
-def _measure(
-    runner: Runner, space: Space, source: Tensor, clean: Tensor, rounding: float, signs: Tensor
-) -> Tensor:
+def _measure(model: Model, space: Space, source: Tensor, clean: Tensor, signs: Tensor) -> Tensor:
     """Along a ladder of evenly spaced points beside x, second differences are rounding noise alone."""
+    rounding = model.rounding
     allowance = _FULL if rounding < 1e-6 else _HALF
     top, classes = clean.topk(min(_WATCHED_CLASSES, clean.shape[1]))
     # Rounding that is a far lower class's own, as with a mask of -1e4, is gone by the time it could win.
@@ -116,24 +78,17 @@ def _measure(
     def largest(differences: Tensor) -> Tensor:
         beyond = (differences.abs() - own).nan_to_num(0, 0, 0).clamp(min=0)
         # Lower classes only add samples, and the logs of their probabilities may be coarse from underflow.
-        return beyond[..., : 1 if runner.ending.probabilities else None].amax((0, 2))
+        return beyond[..., : 1 if model.ending.probabilities else None].amax((0, 2))
 
     ladder = _ladder(space, source, allowance.step * rounding * signs)
-    along = margins(runner.logits(ladder.flatten(0, 1), source.repeat(_RUNGS)))
+    along = margins(model.logits(ladder.flatten(0, 1), source.repeat(_RUNGS)))
     response = largest(along[-1:] - along[:1]) / ((_RUNGS - 1) * allowance.step * rounding)
     size = top[:, :2].nan_to_num(0, 0, 0).abs().amax(1)
     gap = (top[:, 0] - top[:, 1]).nan_to_num(0, 0, 0)
     needed = (allowance.noise * largest(along.diff(2, 0))).maximum(
         rounding * (allowance.size * size).maximum(allowance.gap * gap)
     )
-    needed = needed.maximum(_WITNESS_ROUNDINGS * torch.finfo(space.dtype).eps * response)
-    if has_tf32(runner) and rounding < TF32_ROUNDING:
-        for trial in range(_RUNGS):
-            with eagerly(), TensorFloat32(2 ** ((trial + 0.5) / _RUNGS)):
-                coarse = runner.logits(space.x[source], source)
-            needed = needed.maximum(_TF32_NOISE * largest(margins(coarse) - margins(clean)))
-        needed = needed.maximum(TF32_ROUNDING * gap)
-    return needed
+    return needed.maximum(_WITNESS_ROUNDINGS * torch.finfo(space.dtype).eps * response)
 
 
 def _ladder(space: Space, source: Tensor, shares: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from fastrob.domains.table.columns import Category, Column, Number
+from fastrob.model.classifier import Variable
 from fastrob.model.space import rows_of
-from fastrob.solver import Problem
+from fastrob.solver.problem import Problem
 
 # Of two rows that cost the same, the one with fewer and smaller changes wins.
 _TIE_BREAK = 1e-9
@@ -26,22 +26,20 @@ _CLEAR = 0.75
 class Lattice:
     """The layout of C columns, and the M moves that set one coarse column."""
 
-    def __init__(self, columns: Sequence[Column], device: torch.device) -> None:
+    def __init__(self, columns: Sequence[Variable], device: torch.device) -> None:
         def tensor(values: Sequence[float], dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.tensor(values, dtype=dtype, device=device)
 
         widths = tensor([column.width for column in columns])
         self.first = widths.cumsum(0) - widths
         self.column_of = torch.repeat_interleave(widths)
-        self.categorical = tensor([isinstance(one, Category) for one in columns], torch.bool)
-        self.whole = tensor([isinstance(one, Category) or one.whole for one in columns], torch.bool)
-        self.coarse = tensor([isinstance(one, Category) or one.few_steps for one in columns], torch.bool)
-        self.unit = tensor(
-            [one.scale if isinstance(one, Number) else 1 / one.cost for one in columns], torch.float64
-        )
+        self.categorical = tensor([one.categorical for one in columns], torch.bool)
+        self.whole = tensor([one.whole for one in columns], torch.bool)
+        self.coarse = tensor([one.moves is not None for one in columns], torch.bool)
+        self.unit = tensor([one.unit for one in columns], torch.float64)
         self.place = torch.arange(len(self.column_of), device=device) - self.first[self.column_of]
         self.is_flag = (self.place > 0) & ~self.categorical[self.column_of]
-        moves = [(at, value) for at, column in enumerate(columns) for value in _moves(column)]
+        moves = [(at, value) for at, column in enumerate(columns) for value in column.moves or ()]
         self.move_column, self.move_value = tensor(moves).view(-1, 2).T  # type: ignore[arg-type]
 
     def values(self, points: Tensor) -> Tensor:
@@ -68,15 +66,7 @@ class Lattice:
         )
 
 
-def _moves(column: Column) -> Sequence[int]:
-    """Places to switch to, or steps from the row's own value."""
-    if isinstance(column, Category):
-        return range(column.choices)
-    span = int(column.upper - column.lower) if column.few_steps else 0
-    return [step for step in range(-span, span + 1) if step]
-
-
-class Hunt:
+class Incumbents:
     """J jobs. In the methods, `jobs` (k,) says which of them each of the rows `values` (k, C) is for."""
 
     def __init__(self, problem: Problem, lattice: Lattice, source: Tensor, masks: Tensor) -> None:
@@ -93,7 +83,7 @@ class Hunt:
         upper = upper.minimum((self.origin + reach).ceil()).where(~lattice.categorical, len(lattice.place))
         self.lower, self.upper = lower.where(free, self.origin), upper.where(free, self.origin)
         self.free = self.lower < self.upper
-        self.best, self.reached = self.origin.clone(), problem.session.label[source]
+        self.best, self.rival = self.origin.clone(), torch.zeros_like(source)
         self.least = torch.full_like(self.origin[:, 0], math.inf)
         self.gradients = torch.zeros_like(source)
 
@@ -120,10 +110,10 @@ class Hunt:
         return rows.where(self.lattice.coarse, moved)
 
     def flips(self, jobs: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Whether each row flips, and its class."""
-        session, source = self.problem.session, self.source[jobs]
-        logits = session.logits(self.points(jobs, values), source)
-        return self.problem.margin(logits, source) < -_CLEAR * session.clearance[source], logits.argmax(1)
+        """Whether each row flips, and its rival."""
+        problem, source = self.problem, self.source[jobs]
+        margin, rival = problem.goal.decisive(problem.logits(self.points(jobs, values), source), source)
+        return margin < -_CLEAR * problem.clearance[source], rival
 
     def offer(self, jobs: Tensor, values: Tensor) -> Tensor:
         """Keeps each job's cheapest valid row that flips. Returns the jobs that gained."""
@@ -131,28 +121,26 @@ class Hunt:
         cheaper = (price < self.least[jobs]).nonzero()[:, 0]
         if len(cheaper) == 0:
             return cheaper
-        flipped, reached = self.flips(jobs[cheaper], values[cheaper])
-        rows, reached = cheaper[flipped], reached[flipped]
+        flipped, rival = self.flips(jobs[cheaper], values[cheaper])
+        rows, rival = cheaper[flipped], rival[flipped]
         self.least.scatter_reduce_(0, jobs[rows], price[rows], "amin")
         best = (price[rows] == self.least[jobs[rows]]).nonzero()[:, 0]
         winner = torch.full_like(self.source, -1).scatter_reduce_(0, jobs[rows[best]], best, "amax")
         gained = (winner >= 0).nonzero()[:, 0]
-        self.best[gained], self.reached[gained] = values[rows[winner[gained]]], reached[winner[gained]]
+        self.best[gained], self.rival[gained] = values[rows[winner[gained]]], rival[winner[gained]]
         return gained
 
     def linearise(self, jobs: Tensor, values: Tensor, rival: Tensor) -> tuple[Tensor, Tensor]:
         """How far the margin against `rival` (k,) must still fall, and its gradient (k, n).
 
-        With a contrast, the rival is whichever class stands most in its way.
+        Where every margin must fall, the rival is whichever has furthest to go.
         """
-        problem, session, source = self.problem, self.problem.session, self.source[jobs]
-        points, ahead = self.points(jobs, values), session.label[source]
-        if problem.contrast is not None:
-            rival = problem.contrast[source]
-            if session.classes > 2:
-                ahead = session.logits(points, source).scatter(1, rival[:, None], -math.inf).argmax(1)
-        cotangent = (one_hot(ahead, session.classes) - one_hot(rival, session.classes)).to(points)
-        logits, slope = session.gradient(points, source, cotangent)
+        problem, goal, source = self.problem, self.problem.goal, self.source[jobs]
+        points = self.points(jobs, values)
+        if goal.needs_all and goal.classes > 2:
+            rival = goal.decisive(problem.logits(points, source), source)[1]
+        weights = goal.logit_weights(one_hot(rival, goal.classes).to(points), source)
+        logits, slope = problem.gradient(points, source, weights)
         self.gradients.index_add_(0, jobs, torch.ones_like(jobs))
-        need = (logits.where(cotangent != 0, 0) * cotangent).sum(1) + session.clearance[source]
+        need = goal.margins(logits, source).gather(1, rival[:, None])[:, 0] + problem.clearance[source]
         return need.double().nan_to_num(math.inf, math.inf), slope.double().nan_to_num(0, 0, 0)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fastrob.checks import generator
-from fastrob.domains.table.lattice import Hunt
+from fastrob.solver.discrete.lattice import Incumbents
 
 # An estimate may be this much too low, so rows are pruned only past it.
 DOUBT = 1.25
@@ -67,23 +67,23 @@ class Beam:
     A `wary` search follows each row to its own boundary before it believes an estimate, and prunes by none.
     """
 
-    def __init__(self, hunt: Hunt, width: int, *, wary: bool) -> None:
+    def __init__(self, known: Incumbents, width: int, *, wary: bool) -> None:
         self._wary = wary
-        self._hunt, self._lattice, self._width, self._norm = hunt, hunt.lattice, width, hunt.problem.norm
-        self._fine = (~hunt.lattice.coarse).nonzero()[:, 0]
-        self._salt = torch.randint(2**40, hunt.lattice.unit.shape, generator=generator(0)).to(
-            hunt.source.device
+        self._known, self._lattice, self._width, self._norm = known, known.lattice, width, known.problem.norm
+        self._fine = (~known.lattice.coarse).nonzero()[:, 0]
+        self._salt = torch.randint(2**40, known.lattice.unit.shape, generator=generator(0)).to(
+            known.source.device
         )
 
     def search(self, jobs: Tensor, rival: Tensor, keep: int) -> tuple[Tensor, Tensor]:
         """The `keep` most promising rows of each lane, and the norm at which each is expected to flip."""
-        hunt, lattice = self._hunt, self._lattice
-        pool = hunt.origin[jobs, None].repeat(1, keep, 1)
+        known, lattice = self._known, self._lattice
+        pool = known.origin[jobs, None].repeat(1, keep, 1)
         hopes = torch.full_like(pool[..., 0], math.inf)
         doubt = (
             1
             + (OUT_OF_REACH if self._wary else DOUBT - 1)
-            * (hunt.free[jobs] & ~lattice.coarse).any(1).double()
+            * (known.free[jobs] & ~lattice.coarse).any(1).double()
         )
         lanes, stale = torch.arange(len(jobs), device=jobs.device), torch.zeros_like(jobs)
         rows, alive = pool[:, :1], torch.ones_like(hopes[:, :1], dtype=torch.bool)
@@ -96,8 +96,8 @@ class Beam:
                 need, slope = self._linearise(own, rival[lanes], rows, alive)
             if self._wary:
                 owners = own[alive.nonzero()[:, 0]]
-                hunt.offer(owners, hunt.stretched(owners, rows[alive], DOUBT, 0.5))
-            steps = lattice.steps(rows, hunt.origin[own, None]) * lattice.coarse
+                known.offer(owners, known.stretched(owners, rows[alive], DOUBT, 0.5))
+            steps = lattice.steps(rows, known.origin[own, None]) * lattice.coarse
             cost = torch.linalg.vector_norm(steps, self._norm, dim=-1)
             _, hope = self._estimate(own, self._descent(own, slope), need[..., None], cost[..., None])
             hope = hope[..., 0].where(alive, math.inf)
@@ -111,7 +111,7 @@ class Beam:
             kept = self._choose(hope, first_need[lanes] - need, cost, self._width)
             rows, slope, need, cost, alive = (_pick(one, kept) for one in (rows, slope, need, cost, alive))
             alive = alive & (stale[lanes, None] < _PATIENCE)
-            bound = hunt.least[own].minimum(hopes[lanes, 0] * doubt[lanes]) * (1 - 1e-6)
+            bound = known.least[own].minimum(hopes[lanes, 0] * doubt[lanes]) * (1 - 1e-6)
             rows, alive = self._children(own, rows, alive, need, slope, cost, bound, first_need[lanes])
             going = alive.any(1)
             if not going.any():
@@ -121,16 +121,18 @@ class Beam:
 
     def _linearise(self, jobs: Tensor, rival: Tensor, rows: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
         """The need with the fine columns at their own values, as seen from the rows, and the slope."""
-        hunt, lattice, fine = self._hunt, self._lattice, self._fine
+        known, lattice, fine = self._known, self._lattice, self._fine
         need, slope = rows.new_zeros(alive.shape), rows.new_zeros(*alive.shape, len(lattice.place))
         lane = alive.nonzero()[:, 0]
-        need[alive], slope[alive] = hunt.linearise(jobs[lane], rows[alive], rival[lane])
-        moved = (rows - hunt.origin[jobs, None])[..., fine]
+        need[alive], slope[alive] = known.linearise(jobs[lane], rows[alive], rival[lane])
+        moved = (rows - known.origin[jobs, None])[..., fine]
         return need - (slope[..., lattice.first[fine]] * moved).sum(-1), slope
 
     def _descent(self, jobs: Tensor, slope: Tensor) -> Descent:
-        hunt, fine, unit = self._hunt, self._fine, self._lattice.unit[self._fine]
-        lower, origin, upper = (one[jobs, None][..., fine] for one in (hunt.lower, hunt.origin, hunt.upper))
+        known, fine, unit = self._known, self._fine, self._lattice.unit[self._fine]
+        lower, origin, upper = (
+            one[jobs, None][..., fine] for one in (known.lower, known.origin, known.upper)
+        )
         slope = slope[..., self._lattice.first[fine]]
         return Descent(
             slope.abs() * unit, torch.where(slope > 0, origin - lower, upper - origin) / unit, self._norm
@@ -138,7 +140,7 @@ class Beam:
 
     def _estimate(self, jobs: Tensor, descent: Descent, need: Tensor, cost: Tensor) -> tuple[Tensor, Tensor]:
         level, fine_cost, left = descent.reach(need)
-        clearance = self._hunt.problem.session.clearance[self._hunt.source[jobs], None, None]
+        clearance = self._known.problem.clearance[self._known.source[jobs], None, None]
         return level, self._joined(cost, fine_cost).where(left == 0, OUT_OF_REACH + left / clearance)
 
     def _joined(self, first: Tensor, second: Tensor) -> Tensor:
@@ -174,9 +176,11 @@ class Beam:
         first_need: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """The rows one move on that the linearisation likes best, with their fine columns at its boundary."""
-        hunt, lattice = self._hunt, self._lattice
+        known, lattice = self._known, self._lattice
         column = lattice.move_column
-        lower, origin, upper = (one[jobs][:, None, column] for one in (hunt.lower, hunt.origin, hunt.upper))
+        lower, origin, upper = (
+            one[jobs][:, None, column] for one in (known.lower, known.origin, known.upper)
+        )
         value = lattice.move_value + origin.where(~lattice.categorical[column], 0)  # (lanes, 1, M)
         cost = self._joined(cost[..., None], lattice.steps(value, origin, column))
         allowed = (value != origin) & (value >= lower) & (value <= upper) & (rows[..., column] == origin)
@@ -185,7 +189,7 @@ class Beam:
         need = need[..., None] + to - away
         level, hope = self._estimate(jobs, self._descent(jobs, slope), need, cost)
 
-        changes = (rows - hunt.origin[jobs, None]).where(lattice.coarse, 0).long()
+        changes = (rows - known.origin[jobs, None]).where(lattice.coarse, 0).long()
         keys = (changes * self._salt).sum(-1, keepdim=True) + (value - origin).long() * self._salt[column]
         hope = hope.where(
             _firsts(keys.where(allowed, 0).flatten(1)).view_as(hope) & allowed, math.inf
@@ -201,7 +205,7 @@ class Beam:
         """The rows with their fine columns at `level` on the way down `slope`."""
         lattice, fine = self._lattice, self._fine
         distance = self._descent(jobs, slope).move(level) * lattice.unit[fine]
-        moved = self._hunt.origin[jobs, None][..., fine] - slope[..., lattice.first[fine]].sign() * distance
+        moved = self._known.origin[jobs, None][..., fine] - slope[..., lattice.first[fine]].sign() * distance
         return rows.index_copy(2, fine, moved)
 
 

@@ -1,17 +1,15 @@
 """From a choice of coarse values to a valid row on the boundary: solve, round, and polish."""
 
-import copy
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from fastrob.checks import generator
-from fastrob.domains.table.lattice import Hunt
-from fastrob.model.space import rows_of
-from fastrob.solver import Jobs, Solver
-from fastrob.solver.solve import solve_continuous
+from fastrob.solver.discrete.lattice import Incumbents
+from fastrob.solver.protocol import Jobs, Status
+from fastrob.solver.search import Found, search
+from fastrob.solver.settings import SolverSettings
 
 # A witness is rounded in this many ways, each followed along its ray for this many steps.
 _ROUNDINGS, _RAY_STEPS = 4, 8
@@ -21,55 +19,39 @@ _CHANGED, _MAKING_UP = 8, 4
 _WORTH_POLISHING = 1e-4
 
 
-def complete(hunt: Hunt, jobs: Tensor, rows: Tensor, solver: Solver) -> None:
+def complete(known: Incumbents, jobs: Tensor, rows: Tensor, settings: SolverSettings) -> None:
     """Offers the cheapest flips that have the coarse values of `rows` (k, C)."""
-    lattice, problem, space = hunt.lattice, hunt.problem, hunt.problem.space
-    rows = rows.where(lattice.coarse, hunt.origin[jobs])
-    hunt.offer(jobs, rows)
-    masks = hunt.free[jobs] & ~lattice.coarse
-    worth = masks.any(1) & (hunt.price(jobs, rows) < hunt.least[jobs])
+    lattice = known.lattice
+    rows = rows.where(lattice.coarse, known.origin[jobs])
+    known.offer(jobs, rows)
+    masks = known.free[jobs] & ~lattice.coarse
+    worth = masks.any(1) & (known.price(jobs, rows) < known.least[jobs])
     jobs, rows, masks = jobs[worth], rows[worth], masks[worth]
     if len(jobs) == 0:
         return
 
-    # The same model and labels, with these rows as the inputs.
-    source, points, session = hunt.source[jobs], hunt.points(jobs, rows), copy.copy(problem.session)
-    per_input = {
-        name: rows_of(getattr(space, name), source) for name in ("lower", "upper", "movable", "counted")
-    }
-    session.space = replace(space, x=points, **per_input)  # type: ignore[arg-type]
-    session.clean = problem.session.logits(points, source)
-    session.label, session.clearance = session.label[source], problem.session.clearance[source]
-    session.everyone = torch.arange(len(jobs), device=jobs.device)
-    inner = replace(
-        problem, session=session, contrast=None if problem.contrast is None else problem.contrast[source]
-    )
-    solved = list(solve_continuous(inner, Jobs(session.everyone, lambda ids: masks[ids]), solver))
-    problem.session.gradients = session.gradients
-
-    ids, epsilon, witness, gradients = (
-        torch.cat([getattr(one, name) for one in solved])
-        for name in ("ids", "epsilon", "witness", "gradients")
-    )
-    hunt.gradients.index_add_(0, jobs[ids], gradients)
-    found = epsilon.isfinite()
-    _round(hunt, jobs[ids[found]], lattice.values(witness[found].double()))
+    fine = known.problem.around(known.points(jobs, rows), known.source[jobs])
+    each = Jobs(fine.space.everyone, lambda ids: masks[ids])
+    found = Found.joined(list(search(fine, each, None, settings.plan(fine))))
+    known.gradients.index_add_(0, jobs[found.ids], found.gradients)
+    flipped = found.status == Status.UNVERIFIED
+    _round(known, jobs[found.ids[flipped]], lattice.values(found.witness[flipped].double()))
 
 
-def _round(hunt: Hunt, jobs: Tensor, rows: Tensor) -> None:
-    valid = ((rows == rows.round()) | ~hunt.lattice.whole).all(1)
-    hunt.offer(jobs[valid], rows[valid])
-    worth = hunt.price(jobs, rows) < hunt.least[jobs]
+def _round(known: Incumbents, jobs: Tensor, rows: Tensor) -> None:
+    valid = ((rows == rows.round()) | ~known.lattice.whole).all(1)
+    known.offer(jobs[valid], rows[valid])
+    worth = known.price(jobs, rows) < known.least[jobs]
     jobs, rows = (one[worth].repeat_interleave(_ROUNDINGS, 0) for one in (jobs, rows))
     if len(jobs) == 0:
         return
-    lift = torch.rand(_ROUNDINGS, rows.shape[1], generator=generator(hunt.problem.seed)).to(rows)
+    lift = torch.rand(_ROUNDINGS, rows.shape[1], generator=generator(known.problem.seed)).to(rows)
     lift[0], lift[1] = 1 - 1e-6, 0.5
     lift = lift.repeat(len(jobs) // _ROUNDINGS, 1)
     stretch = torch.ones_like(rows[:, :1])
     short, far = 0 * stretch, math.inf * stretch
     for step in range(_RAY_STEPS):
-        flipped = hunt.flips(jobs, hunt.stretched(jobs, rows, stretch, lift))[0][:, None]
+        flipped = known.flips(jobs, known.stretched(jobs, rows, stretch, lift))[0][:, None]
         short, far = short.where(flipped, stretch), stretch.where(flipped, far)
         # Rounding seldom moves the boundary far, so the bracket starts narrow.
         factor = 1 + 0.04 * 3**step
@@ -77,30 +59,33 @@ def _round(hunt: Hunt, jobs: Tensor, rows: Tensor) -> None:
             short == 0, far / factor, torch.where(far.isinf(), short * factor, (short + far) / 2)
         )
     found = far[:, 0].isfinite()
-    hunt.offer(jobs[found], hunt.stretched(jobs[found], rows[found], far[found], lift[found]))
+    known.offer(jobs[found], known.stretched(jobs[found], rows[found], far[found], lift[found]))
 
 
-def polish(hunt: Hunt) -> None:
+def polish(known: Incumbents) -> None:
     """Steps one column of each best row, or puts it back, and lets a fine column make up the difference."""
-    jobs = hunt.least.isfinite().nonzero()[:, 0]
+    jobs = known.least.isfinite().nonzero()[:, 0]
     for _ in range(_POLISH_ROUNDS):
         if len(jobs) == 0:
             return
-        before, rows = hunt.least[jobs], _neighbours(hunt, jobs)
-        hunt.offer(jobs.repeat_interleave(rows.shape[1]), rows.flatten(0, 1))
+        before, rows = known.least[jobs], _neighbours(known, jobs)
+        known.offer(jobs.repeat_interleave(rows.shape[1]), rows.flatten(0, 1))
         jobs = jobs[
-            hunt.least[jobs] < before * (1 - 1e-12 if hunt.problem.norm == math.inf else 1 - _WORTH_POLISHING)
+            known.least[jobs]
+            < before * (1 - 1e-12 if known.problem.norm == math.inf else 1 - _WORTH_POLISHING)
         ]
 
 
-def _neighbours(hunt: Hunt, jobs: Tensor) -> Tensor:
+def _neighbours(known: Incumbents, jobs: Tensor) -> Tensor:
     """(k, candidates, C)"""
-    lattice = hunt.lattice
-    best, origin, lower, upper = (one[jobs, None] for one in (hunt.best, hunt.origin, hunt.lower, hunt.upper))
-    need, slope = hunt.linearise(jobs, best[:, 0], hunt.reached[jobs])
+    lattice = known.lattice
+    best, origin, lower, upper = (
+        one[jobs, None] for one in (known.best, known.origin, known.lower, known.upper)
+    )
+    need, slope = known.linearise(jobs, best[:, 0], known.rival[jobs])
     rate = slope[:, None, lattice.first]
     steps = lattice.steps(best, origin)
-    fine = hunt.free[jobs, None] & ~lattice.coarse
+    fine = known.free[jobs, None] & ~lattice.coarse
 
     def leading(score: Tensor, most: int) -> Tensor:
         """(k, count, C) flags on one each of the columns with the highest positive scores."""

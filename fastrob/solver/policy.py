@@ -1,4 +1,4 @@
-"""The tables of stages that rows walk through in the kernel."""
+"""The search policy: the tables of stages that rows walk through in the kernel."""
 
 import math
 from collections.abc import Sequence
@@ -9,11 +9,15 @@ import numpy as np
 import numpy.typing as npt
 
 from fastrob.kernels import STAGE, Gate, Start
-from fastrob.kernels.records import FIELD
+from fastrob.kernels._native import FIELD
+from fastrob.solver.goals import MOST_RIVALS
+from fastrob.solver.problem import Problem
+from fastrob.solver.protocol import Starts
 
 # The gradients that a row of a nonlinear model spends at an effort of 1.
 GRADIENTS_PER_EFFORT = 62
-MOST_RIVALS = 16
+# Gradients that find a new attack from x or from noise, and how many rivals such scouts take on in turn.
+SCOUT_STEPS, MOST_SCOUTED_RIVALS = 13, 9
 # Rivals by their place at x. The likeliest comes back often, since another start may find another optimum.
 _RANKS = (1, 2, 0, 3, 4, 5, 6, 7, 8, 0, 1, 2, 9, 10, 11, 3, 4, 0, 12, 13, 14, 15, 1)
 _RESTARTS_FOR_ALL = 3
@@ -156,6 +160,20 @@ def contrast_plan(effort: float, norm: float, *, warm: bool = False) -> Plan:
         Start.NOISE, 2 * steps, 0.2, 0.005, gate=Gate.UNSOLVED, deadline=deadline, noise=1, pressure=1.0
     )
     return Plan([*races, settle, _FINISH, *[rescue, _FINISH] * len(_RANKS)])
+
+
+def pricing_plan(problem: Problem, starts: Starts, steps: int, settle: bool, reach: float) -> Plan:
+    """One stage for each kind of start. A scout never gives up, and leaves for noise if it is flat at x."""
+    scout = replace(LEGS[problem.norm].race, steps=SCOUT_STEPS, slack=0, noise=reach)
+    if starts.delta is None and starts.spread is None:
+        return Plan([replace(scout, start=Start.ORIGIN), replace(scout, deadline=2, steps=SCOUT_STEPS - 1)])
+    explore = legs_for(problem.norm, problem.large_image and settle).explore
+    given = replace(
+        explore, start=Start.GIVEN, steps=steps, rate_last=explore.rate_first / (3 if settle else 1)
+    )
+    # With more rivals than can be taken in turn, a scout from noise plays against them all.
+    noisy = replace(scout, deadline=1, rank=FIELD if problem.goal.classes - 1 > MOST_SCOUTED_RIVALS else -1)
+    return Plan([given] * (starts.delta is not None) + [noisy] * (starts.spread is not None))
 
 
 def _races(race: Stage, rivals: int, effort: float, deadline: int, first_steps: int) -> list[Stage]:

@@ -1,0 +1,49 @@
+"""What a point of a curve counts as where no flip is found."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastrob.model.space import rows_of
+from fastrob.solver import Jobs, Problem, solver_for
+
+_BLOCK_ELEMENTS = 2**23
+# Without bounds no norm is the largest, and a failure counts as this many times the unmasked epsilon.
+_UNBOUNDED_CAP = 30
+
+
+def mask_sizes(problem: Problem, counts: Tensor, criterion: str) -> Tensor:
+    """(B, G) the features that may change when the top `counts` (B, G) are judged."""
+    return counts if criterion == "necessity" else problem.space.counted.sum(1, keepdim=True) - counts
+
+
+def largest_norms(problem: Problem, sizes: Tensor) -> Tensor:
+    """(B, G) the largest norm that any `sizes` (B, G) features allow within bounds; inf without bounds."""
+    space, norm = problem.space, problem.norm
+    norms = []
+    for source in problem.space.everyone.split(max(1, _BLOCK_ELEMENTS // space.x.shape[1])):
+        x = space.x[source]
+        room = (
+            (rows_of(space.upper, source) - x).maximum(x - rows_of(space.lower, source)) / space.scale
+        ).double()
+        shares = space.pool(room, source, "amax") if norm == math.inf else space.pool(room**norm, source)
+        shares = shares.sort(descending=True).values
+        totals = shares[:, :1].expand_as(shares) if norm == math.inf else shares.cumsum(1) ** (1 / norm)
+        norms.append(totals.gather(1, sizes[source].clamp(min=1) - 1))
+    return torch.cat(norms).to(space.x.dtype)
+
+
+def failure_cap(problem: Problem, owners: Tensor, size: Tensor) -> Tensor:
+    """What a failure counts as for inputs `owners` (k,), among masks of up to `size` (k,) features."""
+    space = problem.space
+    sizes = torch.ones_like(problem.space.everyone).index_put_((owners,), size)
+    cap = largest_norms(problem, sizes[:, None])[owners, 0]
+    unbounded = cap.isinf().nonzero()[:, 0]
+    source = owners[unbounded]
+    for solved in solver_for(problem).solve(Jobs(source, lambda ids: space.counted[source[ids]])):
+        # An input that nothing flips has only its own size to go by.
+        own_size = space.distance(torch.zeros_like(solved.witness), source[solved.ids], problem.norm)
+        unit = solved.epsilon.where(solved.epsilon.isfinite(), own_size.clamp(min=1))
+        cap[unbounded[solved.ids]] = _UNBOUNDED_CAP * unit
+    return cap

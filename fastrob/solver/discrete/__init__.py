@@ -1,0 +1,1 @@
+"""The solver for features that take only some values, such as categories and whole numbers."""

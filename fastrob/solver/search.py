@@ -1,0 +1,139 @@
+"""Runs jobs through the model and the fused kernel, refilling the batch as rows finish."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from fastrob.kernels import Phase
+from fastrob.kernels._native import NONFINITE
+from fastrob.kernels.backends import Records
+from fastrob.solver.policy import Plan
+from fastrob.solver.problem import Problem
+from fastrob.solver.protocol import Jobs, Starts, Status
+
+# The kernels write this or more for "none"; float32 rounds their 1e30 down a little.
+_NONE = {torch.float32: 0.99e30, torch.float64: 0.99e200}
+
+
+@dataclass(frozen=True, eq=False)
+class Found:
+    """What the search found for k finished jobs, not yet verified."""
+
+    ids: Tensor  # (k,) job numbers
+    status: Tensor  # (k,) UNVERIFIED where it flipped
+    gradients: Tensor  # (k,)
+    witness: Tensor  # (k, n) only valid where it flipped
+
+    @staticmethod
+    def joined(parts: list["Found"]) -> "Found":
+        return Found(*map(torch.cat, zip(*(vars(one).values() for one in parts), strict=True)))
+
+    def rows(self, start: int, stop: int) -> "Found":
+        return Found(*(values[start:stop] for values in vars(self).values()))
+
+
+@dataclass(frozen=True, eq=False)
+class Leads:
+    """The most promising perturbation of k finished jobs, flipped or not, in units of scale."""
+
+    ids: Tensor
+    delta: Tensor  # (k, n)
+    slope: Tensor  # (k, n) the margin's gradient there, on all elements
+    estimate: Tensor  # (k,) the norm at which it expects the boundary; inf if out of reach
+    rival: Tensor  # (k,)
+
+
+def search(problem: Problem, jobs: Jobs, starts: Starts | None, plan: Plan) -> Iterator[Found]:
+    for ids, lanes, rows in _finished(problem, jobs, starts, plan):
+        flipped = (rows["gradients"] > 0) & (rows["best"] < _NONE[problem.space.x.dtype])
+        causes = [flipped, rows["marks"] & NONFINITE > 0, rows["movable"] == 0]
+        status = np.select(causes, [Status.UNVERIFIED, Status.NONFINITE, Status.EMPTY_MASK], Status.NOT_FOUND)
+        witness = problem.stepper.work.arrays["witness"].index_select(0, lanes)
+        yield Found(ids, _beside(ids, status), _beside(ids, rows["gradients"]).long(), witness)
+
+
+def search_leads(problem: Problem, jobs: Jobs, starts: Starts, plan: Plan) -> Iterator[Leads]:
+    for ids, lanes, rows in _finished(problem, jobs, starts, plan):
+        none, arrays = _NONE[problem.space.x.dtype], problem.stepper.work.arrays
+        estimate = np.where(rows["gradients"] > 0, rows["lead_estimate"], np.inf)
+        has_lead = _beside(ids, estimate < none)[:, None]
+        delta, slope = (
+            arrays[name].index_select(0, lanes).where(has_lead, 0) for name in ("lead", "lead_slope")
+        )
+        in_reach = np.where(estimate < math.sqrt(none), estimate, np.inf)
+        yield Leads(ids, delta, slope, _beside(ids, in_reach), _beside(ids, rows["lead_rival"]).long())
+
+
+def _finished(
+    problem: Problem, jobs: Jobs, starts: Starts | None, plan: Plan
+) -> Iterator[tuple[Tensor, Tensor, Records]]:
+    """Yields the numbers, lanes and states of jobs as they finish. Their lanes are then loaded anew."""
+    if len(jobs) == 0:
+        return
+    stepper, like = problem.stepper, jobs.source
+    slots = stepper.begin(problem, plan, len(jobs))
+    # Lanes for twice the batch, so that each slot has its next row at hand.
+    job_of, fields, loaded = np.full(min(2 * slots, len(jobs)), -1), _row_fields(problem, jobs, starts), 0
+    while True:
+        rows = stepper.work.read_rows()[
+            : len(job_of)
+        ].copy()  # The one wait for the device in a run of steps.
+        if len(done := np.flatnonzero((job_of >= 0) & (rows["phase"] == Phase.DONE))):
+            problem.model.gradients += int(rows["gradients"][done].sum())
+            yield _beside(like, job_of[done]), _beside(like, done), rows[done]
+            job_of[done] = -1
+        if len(free := np.flatnonzero(job_of < 0)[: len(jobs) - loaded]):
+            job_of[free], loaded = np.arange(loaded, loaded + len(free)), loaded + len(free)
+            rows[free] = stepper.work.blank_rows(len(free))
+            for name, values in fields.items():
+                rows[name][free] = values[job_of[free]]
+            _load(problem, jobs, starts, _beside(like, job_of[free]), _beside(like, free), rows[free])
+        busy = np.flatnonzero(job_of >= 0)
+        if len(busy) == 0:
+            return
+        # Rows under way keep their seats, and the others follow in the order of the jobs.
+        order = busy[
+            np.argsort(np.where(rows["phase"][busy] == Phase.RUNNING, -1, job_of[busy]), kind="stable")
+        ]
+        steps_left = plan.table["steps"][rows["stage"][order]] - rows["step"][order]
+        stepper.run(problem, order, slots, int(steps_left.max()), more_to_load=loaded < len(jobs))
+
+
+def _row_fields(problem: Problem, jobs: Jobs, starts: Starts | None) -> dict[str, npt.NDArray[Any]]:
+    """(J,) each field that starts a row in the kernel."""
+    source, broken = jobs.source, problem.goal.label[jobs.source] < 0
+    fields = {
+        "source": source,
+        "gap": problem.goal.decisive(problem.clean, problem.space.everyone)[0][source],
+        "clearance": problem.clearance[source],
+        "phase": broken * Phase.DONE,
+        "marks": broken * NONFINITE,
+        "salt": jobs.salt,
+        "lead_rival": torch.full_like(source, -1) if starts is None else starts.rival,
+        "lead_spread": None if starts is None else starts.spread,
+    }
+    found = {name: values.cpu().numpy() for name, values in fields.items() if values is not None}
+    if starts is not None and starts.delta is not None:
+        found["given"] = found.get("lead_spread", np.zeros(len(jobs))) == 0
+    return found
+
+
+def _load(
+    problem: Problem, jobs: Jobs, starts: Starts | None, ids: Tensor, lanes: Tensor, rows: Records
+) -> None:
+    work = problem.stepper.work
+    work.write_rows(lanes, rows)
+    work.mask.index_copy_(0, lanes, problem.space.elements(jobs.masks(ids), jobs.source[ids]))
+    if starts is not None and starts.delta is not None:
+        work.arrays["lead"].index_copy_(0, lanes, starts.delta(ids))
+
+
+def _beside(tensor: Tensor, values: npt.NDArray[Any]) -> Tensor:
+    """CUDA has staged pageable memory by the time such a copy returns, so it need not wait."""
+    return torch.from_numpy(values.copy()).to(tensor.device, non_blocking=True)

@@ -1,0 +1,164 @@
+"""Works through inputs a part at a time, shared between the processes of a job."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from fastrob.checks import InputError, generator, whole_number
+from fastrob.model import Batch, Classifier
+from fastrob.model.modules import borrowed, is_sharded
+from fastrob.progress import progress
+from fastrob.solver import Problem, open_problem
+from fastrob.study.identity import digest
+from fastrob.study.inputs import Source, following, open_inputs, unsteady_data
+from fastrob.study.ranks import World
+
+T = TypeVar("T")
+
+# (most elements in an input, inputs in a part): enough to fill the model's passes, and few enough to lose.
+_PART_SIZES = ((2**8, 256), (2**12, 64), (2**16, 16), (math.inf, 4))
+_BACKGROUND_INPUTS, _BACKGROUND_ELEMENTS = 100, 2**23
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """The inputs at `rows`, out of `count`, ready to be explained and judged."""
+
+    problem: Problem
+    index: int
+    rows: Sequence[int]
+    count: int
+
+    def share_of(self, name: str, value: Any) -> Any:
+        """These inputs' rows of a value that broadcasts against all of x."""
+        return following(name, value, self.rows, self.count, 1 + len(self.problem.space.input_shape))
+
+
+@dataclass(eq=False)
+class Runner:
+    """`question` holds the keywords of `open_problem`, for all the inputs."""
+
+    classifier: Classifier
+    source: Source
+    question: dict[str, Any]
+    peers: World
+    count: int
+    size: int = 1  # of a part
+    elements: int = 0  # of the first input
+    names: Sequence[str] | None = None  # what errors call each input
+    digests: list[str] = field(default_factory=list)  # of each part, once `check` has run
+
+    @classmethod
+    def over(
+        cls,
+        classifier: Classifier,
+        x: Any,
+        question: dict[str, Any],
+        peers: World,
+        size: int | None = None,
+        **more: Any,
+    ) -> "Runner":
+        source = open_inputs(x)
+        if (count := source.count()) == 0:
+            raise ValueError("x holds no inputs, so there is nothing to compare")
+        if peers.size > 1 and is_sharded(getattr(classifier, "model", None)):
+            raise ValueError(
+                "the model's weights are sharded, so each pass would wait for ranks with other inputs; "
+                "give every rank a whole copy"
+            )
+        runner = cls(classifier, source, question, peers, count, **more)
+        with runner.first(1) as part:
+            elements = part.problem.space.x.shape[1]
+        # The parts decide the seeds, so their size must not depend on the hardware.
+        usual = next(size for most, size in _PART_SIZES if elements <= most)
+        size = usual if size is None else whole_number("inputs_per_part", size, least=1)
+        return replace(runner, size=size, elements=elements)
+
+    @property
+    def parts(self) -> int:
+        return math.ceil(self.count / self.size)
+
+    def first(self, count: int) -> AbstractContextManager[Part]:
+        rows = range(min(count, self.count))
+        return self._open(0, rows, self.source.take(rows))
+
+    def check(self, visit: Callable[[Part], object] = lambda part: None) -> None:
+        """One forward pass over all inputs, so that a bad one is found before the long work."""
+
+        def checked(part: Part) -> str:
+            part.problem.need_answerable()
+            visit(part)
+            return batch_digest(part.problem.batch)
+
+        self.digests = list(self._map(checked, range(self.parts), "check").values())
+
+    def run(self, work: Callable[[Part], T], name: str, indices: Sequence[int] | None = None) -> dict[int, T]:
+        """Does this process's share of the parts, by default of all. Returns every process's results."""
+
+        def steady(part: Part) -> T:
+            if batch_digest(part.problem.batch) != self.digests[part.index]:
+                raise unsteady_data()
+            return work(part)
+
+        peers = self.peers
+        # All ranks go by one list, so that what is left of a resumed run is shared out evenly.
+        mine = peers.gather(range(self.parts) if indices is None else indices)[0][peers.rank :: peers.size]
+        results = self._map(steady, set(mine), name if peers.size == 1 else f"{name}, rank {peers.rank}")
+        return dict(sorted(item for share in peers.gather(results) for item in share.items()))
+
+    def background(self) -> Batch | None:
+        """A random sample of the inputs for Expected Gradients, unless the classifier has references."""
+        with self.first(1) as part:
+            if self.classifier.references(part.problem.batch, 1, generator(0)) is not None:
+                return None
+        if self.count == 1:
+            raise ValueError(
+                "'eg' has no other input to draw references from; give it a background, or try 'ig'"
+            )
+        size = min(_BACKGROUND_INPUTS, max(2, _BACKGROUND_ELEMENTS // self.elements))
+        rows = torch.randperm(self.count, generator=generator(self.question["seed"]))[:size]
+        with borrowed(self.classifier.model):
+            return self.classifier.encode(self.source.take(sorted(rows.tolist())))
+
+    def _map(self, work: Callable[[Part], T], indices: Collection[int], name: str) -> dict[int, T]:
+        results = {}
+        with progress(len(indices), name, "part", alone=False) as advance:
+            for index, (rows, load) in enumerate(self.source.parts(self.size) if indices else ()):
+                if rows.stop > self.count:
+                    raise unsteady_data()
+                if index in indices:
+                    with self._open(index, rows, load()) as part:
+                        results[index] = work(part)
+                    advance(1)
+        if len(results) < len(indices):
+            raise unsteady_data()
+        return results
+
+    @contextmanager
+    def _open(self, index: int, rows: range, inputs: Any) -> Iterator[Part]:
+        question = dict(self.question)
+        question["contrast"] = following("contrast", question["contrast"], rows, self.count, 1)
+        if index:  # Part 0 keeps the seed, so that a small run agrees with `explain` and `evaluate`.
+            question["seed"] = int(np.random.SeedSequence([question["seed"], index]).generate_state(1)[0])
+        try:
+            with open_problem(self.classifier, inputs, **question) as problem:
+                if len(problem.space) != len(rows):
+                    raise ValueError(
+                        f"{len(rows)} entries of x became {len(problem.space)} inputs; give one per entry"
+                    )
+                yield Part(problem, index, rows, self.count)
+        except InputError as error:
+            error.row += rows.start
+            error.name = error.name or (
+                "" if self.names is None else self.names[min(error.row, self.count - 1)]
+            )
+            raise
+
+
+def batch_digest(batch: Batch) -> str:
+    return digest(batch.x, batch.args, batch.kwargs, batch.groups, batch.frozen, batch.bounds)
