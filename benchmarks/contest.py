@@ -1,8 +1,6 @@
 """What the benchmarks of images and text share: size options, judging, and the record of the run."""
 
 import argparse
-import shlex
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -28,7 +26,6 @@ def parser(
     made.add_argument("--effort", type=float, help="of the judging solver; by default that of evaluate")
     made.add_argument("--samples", type=float, default=1.0, help="scales the baselines' numbers of samples")
     made.add_argument("--device", default="cpu")
-    verdict.add_arguments(made)
     return made
 
 
@@ -53,11 +50,8 @@ def judged(
     return verdict.tables(run.judge(rows, **settings), paper)
 
 
-def provenance(module: str, args: argparse.Namespace, placeholder: str) -> str:
-    """The command, with `placeholder` for the path of the data, and the hardware."""
-    words = [placeholder if Path(word) == args.data else word for word in sys.argv[1:] if word != "--publish"]
-    hardware = record.hardware(getattr(args, "device", "cpu"))
-    return f"`python -m benchmarks.{module} {shlex.join(words)}` on {hardware}."
+def provenance(args: argparse.Namespace, placeholder: str) -> str:
+    return record.provenance(getattr(args, "device", "cpu"), {args.data: placeholder})
 
 
 def words_figure(explanations: Mapping[str, fr.Explanation], top: int = 5) -> Figure:

@@ -191,7 +191,6 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=100, help="rows to explain")
     parser.add_argument("--exact", type=int, default=20, help="rows to compare with the exact optimum")
     parser.add_argument("--judged", type=int, default=100, help="rows on which the methods are compared")
-    verdict.add_arguments(parser)
     args = parser.parse_args()
     made = trained(args.data)
     classifier, rows = made.classifier(), rows_of(made, "report", args.count)
@@ -202,7 +201,7 @@ def main() -> None:
         timings.append(f"{time.perf_counter() - start:.1f} s for {criterion}")
     compared = min(args.exact, len(rows))
     parts = [
-        f"{len(rows)} held-out rows. {contest.provenance('credit', args, 'german_credit.csv')}",
+        f"{len(rows)} held-out rows. {contest.provenance(args, 'german_credit.csv')}",
         f"The network is right on {made.accuracy:.1%} of held-out rows.",
         f"Greedy-AS explains the {len(rows)} rows in {' and '.join(timings)}.",
         witnesses_table(made, rows, compared),
@@ -213,10 +212,10 @@ def main() -> None:
     ]
     if args.judged:
         entries = verdict.baselines({name: {} for name in ("grad", "shap", "loo", "cfx", "random")})
-        run = verdict.Run("credit", classifier, rows[: args.judged], block=50, fresh=args.fresh)
+        run = verdict.Run(classifier, rows[: args.judged])
         verdicts = run.judge(entries | verdict.greedy_as(both=False), ("sufficiency", "necessity"))
         parts += [f"The methods on {len(rows[: args.judged])} rows, in L2:", verdict.tables(verdicts)]
-    record.report("tables.md", "credit", "\n\n".join(parts), args.publish)
+    record.report("credit", "\n\n".join(parts), args.publish)
 
 
 if __name__ == "__main__":

@@ -126,7 +126,7 @@ def main() -> None:
     for part in filter(args.only.__contains__, PARTS):
         note(run(part, [*figures, part], min(PARTS[part], end - time.monotonic())))
 
-    record.report("gpu.md", "gpu", page(command, hardware, outcomes), args.publish)
+    record.report("gpu", page(command, hardware, outcomes), args.publish)
     print(f"wrote {args.out}")
     sys.exit(0 if all(one.passed for one in outcomes) else 1)
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
-import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -74,7 +73,6 @@ def main() -> None:
     parser = contest.parser(__doc__, "a folder of photos", 100, METHODS)
     parser.add_argument("--model", default="timm/resnet18.a1_in1k")
     parser.add_argument("--patch", type=int, default=16, help="side of the patches that SHAP and LOO remove")
-    parser.add_argument("--block", type=int, default=1, help="photos explained and judged together")
     parser.set_defaults(budget=BUDGET)
     args = parser.parse_args()
     everything = photos(args.data)
@@ -83,19 +81,19 @@ def main() -> None:
     coarse = fr.image_classifier(args.model, device=args.device, patch=args.patch)
     background = classifier.encode(everything[-_BACKGROUND:]).x
     rows = contest.entries(args, METHODS | {"eg": METHODS["eg"] | {"background": background}}, coarse)
-    run = verdict.Run("imagenet", classifier, paths, block=args.block, fresh=args.fresh)
+    run = verdict.Run(classifier, paths)
     text = (
         f"{args.model}, {len(paths)} photos, L2, {args.points} grid points. SHAP and LOO remove patches of "
         f"{args.patch} pixels a side, and every ranking is judged on single pixels. "
-        f"{contest.provenance('imagenet', args, 'photos/')}\n\n{contest.judged(args, run, rows, 'imagenet')}"
+        f"{contest.provenance(args, 'photos/')}\n\n{contest.judged(args, run, rows, 'imagenet')}"
     )
     recipes = {title: rows[title]["necessity"] for title in ("Grad", "IG", "EG") if title in rows}
     recipes |= {f"Greedy-AS, {name}": rows["Greedy-AS"][name] for name in ("necessity", "sufficiency")}
-    scores = {title: torch.cat(run.scores(recipe)) for title, recipe in recipes.items()}
+    scores = {title: run.scores(recipe) for title, recipe in recipes.items()}
     figure = overlays(classifier, paths[:_SHOWN_PHOTOS], scores, credits_of(args.data))
     record.save(figure, "imagenet-overlays.jpg", args.publish)
-    picture = "![The top fifth of the pixels by each method](figures/imagenet-overlays.jpg)"
-    record.report("images.md", "imagenet", f"{text}\n\n{picture}", args.publish)
+    picture = "![The top fifth of the pixels by each method](imagenet-overlays.jpg)"
+    record.report("imagenet", f"{text}\n\n{picture}", args.publish)
 
 
 if __name__ == "__main__":

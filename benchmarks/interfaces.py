@@ -31,7 +31,6 @@ from fastrob.integrations.quantus import Necessity, Sufficiency, explain_func
 
 Calls = dict[str, Callable[[], object]]
 
-PAGE = "benchmarks.md"
 MANY, MASKS, GROWTH = 8, 16, 10
 # Greedy-AS is timed once at its default. Inside other calls it gets this, so that their own cost shows.
 BUDGET = 600
@@ -290,7 +289,7 @@ def main() -> None:
     for block, make in zip(blocks, makers, strict=True):
         if block in args.blocks:
             source = f"`python -m benchmarks.interfaces` on {record.hardware()}."
-            record.report(PAGE, block, f"{make(args.small)}\n\n{source}", args.publish)
+            record.report(block, f"{make(args.small)}\n\n{source}", args.publish)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""Prints a benchmark's figures, and with --publish writes them into their place in the docs."""
+"""Prints a benchmark's figures, and with --publish writes them into benchmarks/results/."""
 
 import argparse
 import os
-import re
-from collections.abc import Iterable, Sequence
+import shlex
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,12 +14,13 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "benchmarks" / "results"
 CACHE = ROOT / ".cache" / "benchmarks"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
-    made.add_argument("--publish", action="store_true", help="write the figures into docs/")
+    made.add_argument("--publish", action="store_true", help="write the figures into benchmarks/results/")
     return made
 
 
@@ -34,20 +36,21 @@ def hardware(device: str = "cpu") -> str:
     return f"{name}, {torch.get_num_threads()} of {os.cpu_count()} cores, torch {torch.__version__}"
 
 
-def report(page: str, block: str, markdown: str, publish: bool) -> None:
-    """The page holds the block between the lines `<!-- block -->` and `<!-- /block -->`."""
+def provenance(device: str = "cpu", data: Mapping[Path, str] | None = None) -> str:
+    """The running command and the hardware. `data` has a placeholder for each path of the caller's."""
+    module = sys.modules["__main__"].__spec__.name
+    words = [(data or {}).get(Path(word), word) for word in sys.argv[1:] if word != "--publish"]
+    return f"`{shlex.join(['python', '-m', module, *words])}` on {hardware(device)}."
+
+
+def report(name: str, markdown: str, publish: bool) -> None:
     print(f"\n{markdown}\n", flush=True)
     if publish:
-        path = ROOT / "docs" / page
-        pattern = re.compile(f"(<!-- {block} -->\n).*?(<!-- /{block} -->)", re.DOTALL)
-        text, found = pattern.subn(lambda match: f"{match[1]}{markdown}\n{match[2]}", path.read_text("utf-8"))
-        if not found:
-            raise ValueError(f"{path} has no block named {block}")
-        path.write_text(text, "utf-8")
+        (RESULTS / f"{name}.md").write_text(f"{markdown}\n", "utf-8")
 
 
 def save(figure: "Figure", name: str, publish: bool) -> None:
-    folder = ROOT / "docs" / "figures" if publish else CACHE
+    folder = RESULTS if publish else CACHE
     folder.mkdir(parents=True, exist_ok=True)
     figure.savefig(folder / name, dpi=110)
     print(f"wrote {folder / name}", flush=True)

@@ -192,7 +192,7 @@ def main() -> None:
     args = parser.parse_args()
 
     def report(block: str, text: str) -> None:
-        record.report("benchmarks.md", block, text, args.publish)
+        record.report(f"solver-{block}", text, args.publish)
 
     def report_contests(block: str, results: list[Contest], size: str) -> None:
         summaries = record.table(HEADER, map(summary, results))

@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--time-only", action="store_true", help="only time the 20-word sentence")
     args = parser.parse_args()
     classifier = fr.text_classifier(MODEL, device=args.device)
-    source = contest.provenance("sst", args, f"benchmarks/{args.data.name}")
+    source = contest.provenance(args, f"benchmarks/{args.data.name}")
     if args.time_only:
         lines = []
         for criterion in ("necessity", "sufficiency"):
@@ -34,7 +34,6 @@ def main() -> None:
             )
         table = record.table(["Greedy-AS for", "seconds", "gradients", "top words"], lines)
         record.report(
-            "text.md",
             "sst-time",
             f'"{TIMED}" ({len(TIMED.split())} words). {source}\n\n{table}',
             args.publish,
@@ -43,10 +42,10 @@ def main() -> None:
     everything = [line for line in args.data.read_text("utf-8-sig").splitlines() if line.strip()]
     texts = everything[: args.count]
     methods = METHODS | {name: METHODS[name] | {"background": everything} for name in ("eg", "anchor")}
-    run = verdict.Run("sst", classifier, texts, block=1, fresh=args.fresh)
+    run = verdict.Run(classifier, texts)
     tables = contest.judged(args, run, contest.entries(args, methods), "yahoo")
     text = f"{len(texts)} sentences, L2. The paper's columns are for Yahoo! Answers. {source}\n\n{tables}"
-    record.report("text.md", "sst", text, args.publish)
+    record.report("sst", text, args.publish)
 
 
 if __name__ == "__main__":

@@ -116,7 +116,7 @@ def main() -> None:
         record.table(["model", "rows", "solve (s)", "the model alone (s)", "ratio"], solves),
         f"`python -m benchmarks.step` on {record.hardware()}.",
     ]
-    record.report("benchmarks.md", "step", "\n\n".join(tables), publish)
+    record.report("step", "\n\n".join(tables), publish)
 
 
 if __name__ == "__main__":

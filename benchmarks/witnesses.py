@@ -130,7 +130,7 @@ def main() -> None:
     ]
     tf32 = "" if options.device == "cpu" else " Each holds with TF32 both on and off, or is not counted."
     note = f"`python -m benchmarks.witnesses`, on {record.hardware(options.device)}.{tf32}"
-    record.report("benchmarks.md", "witnesses", f"{record.table(header, rows)}\n\n{note}", options.publish)
+    record.report("witnesses", f"{record.table(header, rows)}\n\n{note}", options.publish)
 
 
 if __name__ == "__main__":

@@ -60,11 +60,11 @@ def main() -> None:
     background = {"background": made.train["text"][:_BACKGROUND].tolist()}
     methods = METHODS | {name: METHODS[name] | background for name in ("eg", "anchor")}
     rows = contest.entries(args, methods)
-    run = verdict.Run("yahoo", classifier, texts, block=4, fresh=args.fresh)
+    run = verdict.Run(classifier, texts)
     text = (
         f"The BiLSTM was trained on {len(made.train):,} texts, and is right on "
         f"{bilstm.accuracy(made, args.words):.1%} of held-out ones. {len(texts)} of those, cut "
-        f"to {args.words} words; L2. {contest.provenance('yahoo', args, 'yahoo_answers.csv')}\n\n"
+        f"to {args.words} words; L2. {contest.provenance(args, 'yahoo_answers.csv')}\n\n"
         f"{contest.judged(args, run, rows, 'yahoo')}"
     )
     recipes = {
@@ -74,8 +74,8 @@ def main() -> None:
         title: fr.explain(classifier, SENTENCES, one.name, **one.options) for title, one in recipes.items()
     }
     record.save(contest.words_figure(shown), "yahoo-words.png", args.publish)
-    picture = "![The top five words by each method](figures/yahoo-words.png)"
-    record.report("text.md", "yahoo", f"{text}\n\n{picture}", args.publish)
+    picture = "![The top five words by each method](yahoo-words.png)"
+    record.report("yahoo", f"{text}\n\n{picture}", args.publish)
 
 
 if __name__ == "__main__":

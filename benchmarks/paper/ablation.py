@@ -23,7 +23,7 @@ def main() -> None:
         "Regression Greedy-AS": verdict.optimised("greedy-as", rounds=arguments.rounds, **regression),
         "Greedy-AS": experiment.greedy_as,
     }
-    verdicts = experiment.variant(block=1).judge(entries, verdict.CRITERIA[:2])
+    verdicts = experiment.run.judge(entries, verdict.CRITERIA[:2])
     figure = verdict.curves(verdicts)
     figure.set_label("Mean curves of the Greedy family")
     experiment.report("ablation", verdict.tables(verdicts), figure)

@@ -1,12 +1,9 @@
 """The network, digits, methods and output that the experiments share."""
 
 import argparse
-import shlex
-import sys
 import textwrap
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from matplotlib.axes import Axes
@@ -24,21 +21,20 @@ _COLOURS = torch.tensor([[0.95, 0.15, 0.1], [0.1, 0.6, 1.0]])  # a marked pixel 
 
 def parser(description: str | None, digits: int) -> argparse.ArgumentParser:
     made = record.parser(description)
-    verdict.add_arguments(made)
     made.add_argument("--digits", type=int, default=digits, help="how many (default: %(default)s)")
     made.add_argument("--budget", type=int, help="Greedy-AS's gradients per digit (default: its own)")
     return made
 
 
 class Experiment:
-    """All experiments keep their results in one run, so each reuses the explanations of the others."""
+    """The network, the digits and the methods of one experiment."""
 
     def __init__(self, arguments: argparse.Namespace, split: str = "report") -> None:
-        self._publish, self._name = arguments.publish, f"mnist-{split}"
+        self._publish = arguments.publish
         self.classifier = fr.Classifier(zoo.network("cnn", split), bounds=(0, 1))
         self.x = zoo.digits(split, arguments.digits)[0]
         self.label = self.classifier.model(self.x).argmax(1)
-        self.run = verdict.Run(self._name, self.classifier, self.x, fresh=arguments.fresh)
+        self.run = verdict.Run(self.classifier, self.x)
         self.greedy_options = {"budget": arguments.budget} if arguments.budget else {}
 
         eg = {"background": zoo.digits("train", 4000)[0], "samples": 1000}
@@ -55,19 +51,9 @@ class Experiment:
         self.greedy_rankings = {f"Greedy-AS, {name}": self.greedy_as[name] for name in verdict.CRITERIA[:2]}
 
     def variant(
-        self,
-        classifier: fr.Classifier | None = None,
-        x: Tensor | None = None,
-        contrast: Tensor | None = None,
-        block: int = 10,
+        self, classifier: fr.Classifier | None = None, x: Tensor | None = None, contrast: Tensor | None = None
     ) -> verdict.Run:
-        return verdict.Run(
-            self._name,
-            classifier or self.classifier,
-            self.x if x is None else x,
-            contrast=contrast,
-            block=block,
-        )
+        return verdict.Run(classifier or self.classifier, self.x if x is None else x, contrast)
 
     def signed(self, *titles: str) -> dict[str, verdict.Recipe]:
         """Baselines with their scores as `explain` returns them."""
@@ -75,17 +61,15 @@ class Experiment:
 
     def ranks(self, recipe: verdict.Recipe, run: verdict.Run | None = None) -> Tensor:
         """(digits, pixels) each pixel's place from 0, as `evaluate` ranks it."""
-        scores = torch.cat((run or self.run).scores(recipe)).flatten(1)
+        scores = (run or self.run).scores(recipe).flatten(1)
         return ranks_of(scores, torch.ones_like(scores, dtype=torch.bool), recipe.options.get("seed", 0))
 
     def report(self, block: str, markdown: str, figure: Figure | None = None) -> None:
-        module = Path(sys.argv[0]).stem
-        command = shlex.join(["python", "-m", f"{__package__}.{module}", *sys.argv[1:]])
-        parts = [markdown, f"{len(self.x)} digits; `{command}`; {record.hardware()}."]
+        parts = [markdown, f"{len(self.x)} digits; {record.provenance()}"]
         if figure is not None:
             record.save(figure, f"mnist-{block}.png", self._publish)
-            parts.insert(0, f"![{figure.get_label()}](figures/mnist-{block}.png)")
-        record.report("paper.md", block, "\n\n".join(parts), self._publish)
+            parts.insert(0, f"![{figure.get_label()}](mnist-{block}.png)")
+        record.report(f"mnist-{block}", "\n\n".join(parts), self._publish)
 
 
 def tenths(values: Tensor) -> str:

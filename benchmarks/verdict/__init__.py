@@ -1,7 +1,7 @@
 """Explains with many methods, judges them together, and sets the result beside the paper's tables."""
 
 from benchmarks.verdict.entries import CRITERIA, Entry, Recipe, baselines, everywhere, greedy_as, optimised
-from benchmarks.verdict.judging import Run, Verdict, add_arguments
+from benchmarks.verdict.judging import Run, Verdict
 from benchmarks.verdict.reporting import PAPER, colour, curves, direction, estimate, tables
 
 __all__ = [
@@ -11,7 +11,6 @@ __all__ = [
     "Recipe",
     "Run",
     "Verdict",
-    "add_arguments",
     "baselines",
     "colour",
     "curves",

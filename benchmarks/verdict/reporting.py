@@ -101,7 +101,7 @@ def _table(criterion: str, rows: Mapping[str, Verdict], paper: Mapping[str, floa
         )
     if criterion in ROBUSTNESS_CRITERIA:
         columns["over Grad's, mild cap"] = lambda title: estimate(rows[title].mild_auc, base.mild_auc)
-        columns["capped"] = lambda title: f"{100 * rows[title].curve.capped_share:.1f} %"
+        columns["capped"] = lambda title: f"{100 * rows[title].capped:.1f} %"
     if paper:
         columns["paper: AUC"] = lambda title: f"{paper[title]:.2f}" if title in paper else ""
         columns["paper: over Grad's"] = lambda title: (
@@ -135,17 +135,16 @@ def curves(verdicts: Verdicts) -> Figure:
             family = title.partition(",")[0]
             variant = [one for one in titles if one.partition(",")[0] == family].index(title)
             (handles[title],) = axes.plot(
-                100 * verdict.curve.fractions,
+                verdict.percents,
                 verdict.mild.mean(0),
                 color=colour(title),
                 linestyle=("-", "--", ":", "-.")[variant % 4],
                 linewidth=2.2 if title == _OURS else 1.3,
             )
-        settings = verdict.curve.settings
         axes.set(
             title=direction(criterion),
             xlabel="top features (%)",
-            ylabel=settings.output or f"epsilon (L{settings.norm:g}), mild cap",
+            ylabel="epsilon (L2), mild cap" if criterion in ROBUSTNESS_CRITERIA else "logit",
         )
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend([handles[title] for title in titles], titles, loc="outside right center", frameon=False)

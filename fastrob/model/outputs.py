@@ -54,10 +54,29 @@ class Squash(TorchFunctionMode):
     def __init__(self, name: str, function: Any, shape: torch.Size) -> None:
         self.name, self._function, self._shape = name, function, shape
 
+    def closes(self, call: Callable[[], Any], scores: Tensor) -> bool:
+        """Whether a `call` that returned `scores` only rearranges the result of this squash."""
+        if scores.shape[1] == 1 and self.name != "sigmoid":
+            return False
+        with _Noting(self.name, self._function, self._shape) as noted:
+            logits = scores_of(call(), len(scores)).to(scores.dtype)
+        limits, skipped = torch.finfo(scores.dtype), torch.cat(noted.inputs).to(logits)
+        again = SQUASHES[self.name](logits).isclose(scores, max(1e-4, 8 * limits.eps), limits.tiny)
+        return bool(((again & torch.isin(logits, skipped)) | scores.isnan()).all())
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == self._function and args[0].shape[1:] == self._shape:
             return args[0]
         return func(*args, **(kwargs or {}))
+
+
+class _Noting(Squash):
+    inputs: tuple[Tensor, ...] = ()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == self._function:
+            self.inputs += (args[0].flatten().clone(),)
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 @dataclass(frozen=True)
@@ -119,7 +138,7 @@ def ending_of(
     squashed = Ending(
         threshold, resolution=rounding * (4 + math.log(outputs)) / (1 - is_probability * (threshold or 0))
     )
-    if last is not None and _closes(last, call, scores):
+    if last is not None and last.closes(call, scores):
         if threshold is not None and not is_probability:
             raise ValueError(
                 f"the model ends in a {last.name}, which never crosses threshold={threshold:g}; "
@@ -136,14 +155,6 @@ def ending_of(
     else:
         likely = is_probability and seen and finite.max() <= 1
     return replace(squashed, probabilities=True) if likely else Ending(threshold)
-
-
-def _closes(squash: Squash, call: Callable[[], Any], scores: Tensor) -> bool:
-    """Whether the scores are this squash of what the model returns without it."""
-    with squash:
-        logits = scores_of(call(), len(scores)).to(scores.dtype)
-    again, limits = SQUASHES[squash.name](logits), torch.finfo(scores.dtype)
-    return torch.allclose(again, scores, max(1e-4, 8 * limits.eps), limits.tiny, equal_nan=True)
 
 
 def _log(probabilities: Tensor) -> Tensor:

@@ -30,45 +30,45 @@ class Report:
     """
 
     def __init__(self, manifest: dict[str, Any], results: Results) -> None:
-        findings = self._findings = Findings(manifest, results)
+        findings = self.findings = Findings(manifest, results)
         self.methods, self.criteria, self.inputs = findings.methods, findings.criteria, findings.inputs
         recorded = {name: manifest[name] for name in ("methods", "model", "data", "versions")}
         self.settings: dict[str, Any] = copy.deepcopy(manifest["settings"] | recorded)
 
     def verdict(self) -> list[str]:
         """The finding, a line for each criterion, and what to bear in mind."""
-        return verdict(self._findings)
+        return verdict(self.findings)
 
     def table(self) -> "DataFrame":
         """A row per method: each criterion's mean AUC, 95 % interval and capped share, and the costs."""
-        return tables.summary(self._findings)
+        return tables.summary(self.findings)
 
     def pairwise(self) -> "DataFrame":
         """A row per criterion and pair of methods: the first's lead, and whether it is beyond chance."""
-        return tables.pairwise(self._findings)
+        return tables.pairwise(self.findings)
 
     def per_input(self) -> "DataFrame":
         """A row per input, criterion and method."""
-        return tables.per_input(self._findings)
+        return tables.per_input(self.findings)
 
     def plot(self) -> "Figure":
         """Each method's mean curve on each criterion, with 95 % bootstrap bands."""
         from matplotlib import pyplot
 
-        return draw_curves(self._findings, pyplot.figure())
+        return draw_curves(self.findings, pyplot.figure())
 
     def to_csv(self, path: PathLike | None = None) -> str:
         return _written(tables.csv_text(self.table().reset_index()), path)
 
     def to_markdown(self, path: PathLike | None = None) -> str:
-        return _written(tables.markdown(tables.cells(self._findings)), path)
+        return _written(tables.markdown(tables.cells(self.findings)), path)
 
     def to_latex(self, path: PathLike | None = None) -> str:
         """A tabular that needs the booktabs package."""
-        return _written(tables.latex(tables.cells(self._findings)), path)
+        return _written(tables.latex(tables.cells(self.findings)), path)
 
     def to_html(self, path: PathLike | None = None) -> str:
-        return _written(page.render(self._findings), path)
+        return _written(page.render(self.findings), path)
 
     def save(self, folder: PathLike) -> None:
         """Writes `summary.csv` and `report.html`."""
@@ -78,11 +78,11 @@ class Report:
         self.to_html(folder / "report.html")
 
     def __str__(self) -> str:
-        table = tables.plain(tables.cells(self._findings))
+        table = tables.plain(tables.cells(self.findings))
         return "\n".join([table, "", tables.LEGEND.replace("Bold", "Starred"), "", *self.verdict()])
 
     def __repr__(self) -> str:
-        return f"Report(inputs={self.inputs}, methods={len(self.methods)}: {headline(self._findings)})"
+        return f"Report(inputs={self.inputs}, methods={len(self.methods)}: {headline(self.findings)})"
 
 
 def load_report(folder: PathLike, *, partial: bool = False) -> Report:

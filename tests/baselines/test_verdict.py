@@ -1,4 +1,4 @@
-"""The benchmarks' shared routine gives the results of `evaluate`, and reuses only those that fit."""
+"""The benchmarks' shared routine gives the results of `evaluate`."""
 
 import pytest
 import torch
@@ -8,14 +8,8 @@ import fastrob as fr
 
 pytest.importorskip("matplotlib")
 from benchmarks import verdict
-from benchmarks.verdict import judging
 
 X = torch.rand(6, 20, generator=torch.Generator().manual_seed(0))
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(judging, "FOLDER", tmp_path)
 
 
 def linear(seed=0, **space):
@@ -23,38 +17,18 @@ def linear(seed=0, **space):
     return fr.Classifier(nn.Linear(20, 2), bounds=(0, 1), **space)
 
 
-def test_blocks_join_into_the_curves_of_evaluate():
+def test_the_tables_hold_the_curves_of_evaluate():
     classifier, entries = linear(), verdict.baselines({"grad": {}, "random": {}})
-    verdicts = verdict.Run("test", classifier, X, block=4).judge(entries)
+    verdicts = verdict.Run(classifier, X).judge(entries)
     for criterion, rows in verdicts.items():
         expected = fr.evaluate(classifier, X, fr.explain(classifier, X, "grad"), criterion)
-        torch.testing.assert_close(rows["Grad"].curve.values, expected.values, rtol=1e-2, atol=1e-5)
+        torch.testing.assert_close(rows["Grad"].values, expected.values, rtol=1e-2, atol=1e-5)
     assert "| Grad | " in verdict.tables(verdicts, "yahoo") and len(verdict.curves(verdicts).axes) == 4
-
-
-def test_only_new_inputs_models_and_options_are_explained_again():
-    calls = []
-
-    def counting(classifier, x, contrast, power=1):
-        calls.append(len(x))
-        return x**power, 0
-
-    def rows_explained(classifier, x, fresh=None, **options):
-        calls.clear()
-        verdict.Run("test", classifier, x, block=2, fresh=fresh).scores(verdict.Recipe(counting, options))
-        return sum(calls)
-
-    assert rows_explained(linear(), X[:4]) == 4
-    assert rows_explained(linear(), X) == 2
-    assert rows_explained(linear(), X, fresh=["grad"]) == 0
-    assert rows_explained(linear(), X, fresh=["counting"]) == 6
-    assert rows_explained(linear(1), X) == rows_explained(linear(), X, power=2) == 6
-    assert rows_explained(linear(), X, fresh=[]) == 6
 
 
 def test_the_mild_cap_is_the_largest_norm_of_each_size():
     never_flips = fr.Classifier(lambda x: torch.stack([99 + x.sum(1), -x[:, 0]], 1), bounds=(0, 1))
-    run = verdict.Run("test", never_flips, torch.zeros(1, 20))
+    run = verdict.Run(never_flips, torch.zeros(1, 20))
     verdicts = run.judge(verdict.baselines({"grad": {}}), ["necessity", "sufficiency"])
     sizes = torch.arange(1.0, 10)[None]
     torch.testing.assert_close(verdicts["necessity"]["Grad"].mild, sizes.sqrt())
@@ -63,11 +37,11 @@ def test_the_mild_cap_is_the_largest_norm_of_each_size():
 
 def test_coarse_scores_are_spread_over_the_judged_features():
     recipe = verdict.Recipe("grad", coarse=linear(groups=torch.arange(20) // 4))
-    run = verdict.Run("test", linear(), X)
+    run = verdict.Run(linear(), X)
     expected = fr.explain(recipe.coarse, X, "grad").scores.repeat_interleave(4, 1)
-    torch.testing.assert_close(run.scores(recipe)[0], expected)
+    torch.testing.assert_close(run.scores(recipe), expected)
     found = run.judge({"Grad": verdict.everywhere(recipe)}, ["deletion"])["deletion"]["Grad"]
-    torch.testing.assert_close(found.curve.values, fr.evaluate(linear(), X, expected, "deletion").values)
+    torch.testing.assert_close(found.values, fr.evaluate(linear(), X, expected, "deletion").values)
 
 
 def test_the_interval_of_a_ratio_is_paired():

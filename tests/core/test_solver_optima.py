@@ -79,7 +79,7 @@ def trained_mlp():
 
 
 @pytest.mark.parametrize("norm", [1, math.inf])
-def test_relu_networks_are_within_a_hundredth_of_their_exact_optima(device, norm):
+def test_relu_networks_are_within_3_percent_of_their_optima_and_1_at_effort_8(device, norm):
     model, (x, mask) = trained_mlp(), case("cpu", rows=24, n=20, share=0.7, seed=1)
     exact = torch.tensor([optimum(model, *row, norm).epsilon for row in zip(x, mask, strict=True)])
     classifier = fr.Classifier(model.to(device), bounds=(0, 1))

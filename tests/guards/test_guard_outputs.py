@@ -92,7 +92,7 @@ def test_probabilities_that_have_lost_the_nearest_class_are_refused(threshold):
     net = linear(2)
     column = slice(None) if threshold is None else 1
     clf = fr.Classifier(
-        lambda x: (1e4 * net(x)).softmax(1).add(0)[:, column] ** 1.0001, bounds=None, threshold=threshold
+        lambda x: (1e4 * net(x)).softmax(1).square().sqrt()[:, column], bounds=None, threshold=threshold
     )
     with pytest.raises(ValueError, match="input 0 has probabilities that round to 0 or 1"):
         fr.robustness(clf, inputs())

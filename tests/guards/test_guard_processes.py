@@ -86,7 +86,7 @@ wrapped = nn.parallel.DistributedDataParallel(net)
 
 def areas(model):
     settings = {"criteria": "necessity", "solver": fr.Search(0.2), "inputs_per_part": 2, "gallery": 0}
-    return fr.compare(fr.Classifier(model, bounds=(0, 1)), x, ["grad"], **settings).per_input()["auc"].tolist()
+    return list(fr.compare(fr.Classifier(model, bounds=(0, 1)), x, "grad", **settings).per_input()["auc"])
 
 assert areas(wrapped) == areas(lambda x: wrapped(x)) == areas(net)
 wrapped(x + rank).sum().backward()

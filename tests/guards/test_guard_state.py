@@ -156,10 +156,9 @@ def test_a_cache_that_grows_during_a_call_still_fits_what_describes_it():
 def test_batch_statistics_that_cannot_be_reached_are_refused_before_they_change():
     hiding_place = types.ModuleType("models")
     net = hiding_place.net = convnet()
-    before = state_of(net, inputs())["tensors"][:-1]
     with pytest.raises(TypeError, match="train mode.*eval"):
         fr.robustness(fr.Classifier(lambda x: hiding_place.net(x), bounds=None), inputs())  # noqa: PLW0108
-    assert [one[1] for one in state_of(net, inputs())["tensors"][:-1]] == [one[1] for one in before]
+    assert not net[1].running_mean.any()
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def _play(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Lines each row's features up by `keys`, and scores each turn's coalition `keeps(places, turn)`.
 
-    Returns the scores (k, F + 1), the features' places (k, F), and the last turn (k, 1), which keeps them all.
+    Returns the scores (k, F + 1), the features' places (k, F), and the last turn (k, 1), which keeps all.
     A feature that equals its reference costs no pass, and has that turn's place.
     """
     space = problem.space
