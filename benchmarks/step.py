@@ -10,10 +10,8 @@ from torch import Tensor, nn
 
 import fastrob as fr
 from benchmarks import record, zoo
-from fastrob.kernels import Start
 from fastrob.solver import open_problem
 from fastrob.solver.goals import Flip
-from fastrob.solver.policy import Stage
 from tests.twin import Twin, answer, seated_workspace
 
 RATE, MOMENTUM, CLASSES, STEPS = 0.5, 0.3, 10, 24
@@ -48,7 +46,7 @@ def measure(device: torch.device, rows: int, n: int) -> dict[str, float]:
     x, mask = torch.rand(rows, n, device=device), torch.rand(rows, n, device=device) < 0.5
     label, rival = model(x).topk(2).indices.split(1, 1)
     noise = torch.randn(n, device=device)
-    work = seated_workspace(x, mask, rival, CLASSES, Stage(Start.ORIGIN, 10**6, RATE, RATE, MOMENTUM), noise)
+    work = seated_workspace(x, mask, rival, CLASSES, RATE, MOMENTUM, noise)
     twin = Twin(x, mask, rival, RATE, MOMENTUM, NEWTON_PASSES)
 
     def at(point: Tensor) -> tuple[Tensor, Tensor]:

@@ -35,13 +35,13 @@ std::vector<std::string> instruction_sets() {
 py::dtype launch_dtype() {
 #define FIELD(name) {#name, offsetof(Launch<float>, name)}
   constexpr std::pair<const char*, size_t> kFields[] = {
-      FIELD(x), FIELD(lower), FIELD(upper), FIELD(scale), FIELD(noise), FIELD(rivals), FIELD(stages),
-      FIELD(rows), FIELD(mask), FIELD(low), FIELD(high), FIELD(delta), FIELD(base), FIELD(slope), FIELD(lead),
-      FIELD(lead_slope), FIELD(witness), FIELD(blend),
+      FIELD(x), FIELD(lower), FIELD(upper), FIELD(scale), FIELD(noise), FIELD(rivals), FIELD(policy),
+      FIELD(rows), FIELD(mask), FIELD(low), FIELD(high), FIELD(delta), FIELD(base), FIELD(slope), FIELD(incumbent),
+      FIELD(incumbent_slope), FIELD(witness), FIELD(blend),
       FIELD(active), FIELD(queued), FIELD(point), FIELD(sources), FIELD(weights), FIELD(margins), FIELD(gradient),
       FIELD(scratch),
       FIELD(n), FIELD(margin_count), FIELD(inputs), FIELD(lanes), FIELD(slots), FIELD(bound_stride),
-      FIELD(noise_size), FIELD(rival_count), FIELD(stage_count), FIELD(method), FIELD(needs_all)};
+      FIELD(noise_size), FIELD(rival_count), FIELD(method), FIELD(needs_all)};
 #undef FIELD
   static_assert(std::size(kFields) * sizeof(Size) == sizeof(Launch<float>), "a field of Launch is not listed");
   py::list names, formats, offsets;
@@ -84,30 +84,28 @@ void run_cuda(const py::array& record, Grid grid, int device, Size stream) {
 
 template <class T>
 py::dtype row_dtype() {
-  PYBIND11_NUMPY_DTYPE(Row<T>, source, salt, given, lead_rival, gap, clearance, phase, stage, step,
-                       gradients, rival, marks, movable, span, best, lead_estimate, lead_margin,
-                       lead_spread, aim, miss, hope, nearest, push, radius, below, above);
+  PYBIND11_NUMPY_DTYPE(Row<T>, source, kind, rival, turn, budget, spread, gap, clearance, phase, marks, step,
+                       gradients, round, repeats, checks, incumbent_rival, movable, span, best, estimate, stretch, before,
+                       incumbent_margin, forecast, aim, miss, push, radius, below, above);
   return py::dtype::of<Row<T>>();
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-  PYBIND11_NUMPY_DTYPE(Stage, start, gate, rank, steps, deadline, rate_first, rate_last, momentum, noise, slack,
-                       patience, pressure);
+  PYBIND11_NUMPY_DTYPE(Descent, steps, rate_first, rate_last, momentum, window, growth);
+  PYBIND11_NUMPY_DTYPE(Policy, descents, round, worthwhile, noise, widest, slack, patience, hopeless, caution, inertia,
+                       jitter, trust, floor, ceiling, stride, first_stride, radius, tolerance);
   py::native_enum<Method>(module, "Method", "enum.IntEnum")
       .value("L1", kL1).value("L2", kL2).value("LINF", kLinf).value("BISECTION", kBisection).finalize();
-  py::native_enum<Start>(module, "Start", "enum.IntEnum")
-      .value("ORIGIN", kOrigin).value("GIVEN", kGiven).value("LEAD", kLead).value("NOISE", kNoise).finalize();
-  py::native_enum<Gate>(module, "Gate", "enum.IntEnum")
-      .value("ALWAYS", kAlways).value("UNSOLVED", kUnsolved).value("UNBACKED", kUnbacked)
-      .value("RESCUED", kRescued).value("NONLINEAR", kNonlinear).finalize();
+  py::native_enum<Kind>(module, "Kind", "enum.IntEnum")
+      .value("FIRST", kFirst).value("GIVEN", kGiven).value("RESTART", kRestart).value("REFINE", kRefine)
+      .value("FINISH", kFinish).finalize();
   py::native_enum<Phase>(module, "Phase", "enum.IntEnum")
       .value("FRESH", kFresh).value("RUNNING", kRunning).value("DONE", kDone).finalize();
   module.attr("NONFINITE") = int(kNonfinite);
-  module.attr("FIELD") = kField;
   module.attr("LAUNCH") = launch_dtype();
-  module.attr("STAGE") = py::dtype::of<Stage>();
+  module.attr("POLICY") = py::dtype::of<Policy>();
   module.attr("ROW32") = row_dtype<float>();
   module.attr("ROW64") = row_dtype<double>();
   module.attr("WARP") = kWarp;

@@ -1,7 +1,6 @@
 // The solver of Hsieh et al. (2021): fixed-radius L2 PGD on the label's logit, inside a search on the radius.
 // The blend stays empty, which the goal reads as that logit alone.
-// Its one Stage holds the settings: steps per trial, rate_first the step length, noise the first radius and
-// slack the width at which the bracket is closed.
+// The first descent of the policy holds the steps of a trial, and their length as its rate.
 #pragma once
 
 #include "move.h"
@@ -16,7 +15,7 @@ struct Bisection {
   static constexpr float kMostGrowth = 1e3f;
 
   FASTROB_FN void begin() {
-    lane.row.radius = lane.launch.stages[0].noise;
+    lane.row.radius = lane.launch.policy->radius;
     lane.row.above = huge<T>();
     lane.row.rival = -1;
     lane.blend_in_rival(1);
@@ -25,7 +24,7 @@ struct Bisection {
 
   FASTROB_FN void step() {
     auto& row = lane.row;
-    const Stage& settings = lane.launch.stages[0];
+    const Descent& trial = lane.launch.policy->descents[kFirst];
     const Margins<T> margins = lane.read_margins();
     const Survey<T> here = survey<kL2>(lane, lane.gradient(), false, T(1));
     if (!margins.finite) lane.mark(kNonfinite);
@@ -33,8 +32,8 @@ struct Bisection {
       lane.mark(kFlipped);
       if (here.norm < row.best) lane.keep_witness(here.norm);
     }
-    if (++row.step < settings.steps) descend(settings.rate_first);
-    else next_trial(settings);
+    if (++row.step < trial.steps) descend(trial.rate_first);
+    else next_trial(*lane.launch.policy);
   }
 
   FASTROB_FN void descend(T length) {
@@ -54,13 +53,13 @@ struct Bisection {
         lane.slope());
   }
 
-  FASTROB_FN void next_trial(const Stage& settings) {
+  FASTROB_FN void next_trial(const Policy& policy) {
     auto& row = lane.row;
     if (lane.is(kFlipped)) row.above = row.radius;
     else row.below = row.radius;
     const T middle = (row.below + row.above) / 2;
-    const bool closed = row.above - row.below <= settings.slack || middle <= row.below || middle >= row.above;
-    if (closed || row.below >= kMostGrowth * settings.noise) {
+    const bool closed = row.above - row.below <= policy.tolerance || middle <= row.below || middle >= row.above;
+    if (closed || row.below >= kMostGrowth * policy.radius) {
       row.phase = kDone;
       return;
     }

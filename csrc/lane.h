@@ -30,6 +30,7 @@ struct Lane {
   FASTROB_FN const T* delta() const { return mine(launch.delta); }
   FASTROB_FN const T* slope() const { return mine(launch.slope); }
   FASTROB_FN const T* base() const { return mine(launch.base); }
+  FASTROB_FN const T* incumbent() const { return mine(launch.incumbent); }
   FASTROB_FN T* point() const { return launch.point + slot * launch.n; }
   FASTROB_FN T* blend() const { return launch.blend + index * launch.margin_count; }
   FASTROB_FN const T* margins() const { return launch.margins + slot * launch.margin_count; }
@@ -52,13 +53,14 @@ struct Lane {
           high = mask > 0 ? clip((upper - x) / scale, zero, limit) : zero;
           delta = base = slope = zero;
           const auto room = high - low;
-          return totals(zero, room > 0 ? zero + 1 : zero, room < limit ? room : magnitude(x / scale));
+          return totals(room, room > 0 ? zero + 1 : zero, room < limit ? room : magnitude(x / scale));
         },
         x(), lower(), upper(), launch.scale, mine(launch.mask), write(mine(launch.low)),
         write(mine(launch.high)), write(mine(launch.delta)), write(mine(launch.base)), write(mine(launch.slope)));
     row.movable = found.sum[0];
     row.span = found.sum[1] > 0 ? found.sum[1] / found.sum[0] : 1;
-    row.best = row.lead_estimate = huge<T>();
+    mark(kUnbounded, found.top >= huge<T>());
+    row.best = row.estimate = huge<T>();
     row.phase = row.movable > 0 ? kRunning : kDone;
   }
 
@@ -89,9 +91,9 @@ struct Lane {
               delta(), x(), lower(), upper(), launch.scale, write(point()));
   }
 
-  // A window into the table of noise, which depends on the row's salt and on `draw` alone.
+  // A window into the table of noise, which depends on the row's turn and on `draw` alone.
   FASTROB_FN const T* noise(int draw) const {
-    const unsigned hash = (unsigned(row.salt) * 7919u + unsigned(draw)) * 2654435761u;
+    const unsigned hash = (unsigned(row.turn) * 7919u + unsigned(draw)) * 2654435761u;
     const unsigned windows = unsigned((launch.noise_size - launch.n) / 4) + 1;
     return launch.noise + Size((hash >> 8) % windows) * 4;  // whole 16-byte vectors
   }
@@ -132,6 +134,7 @@ struct Lane {
 
   // Moves `share` of the blend's weight onto `row.rival`. A rival of -1 gets none.
   FASTROB_FN void blend_in_rival(T share) {
+    mark(kBlended, false);
     if (!team.owns_lists()) return;
     const T rival = T(row.rival);
     team.over(launch.margin_count).each(
@@ -144,6 +147,7 @@ struct Lane {
 
   // Spreads the blend over the margins within `window` of the least, the nearer the more.
   FASTROB_FN void blend_nearest(T least, T window) {
+    mark(kBlended);
     if (!team.owns_lists()) return;
     auto rivals = team.over(launch.margin_count);
     const auto weight = [=](auto margin) {

@@ -3,20 +3,28 @@
 #pragma once
 
 #include "lane.h"
-#include "tuning.h"
 
 namespace fastrob {
+
+// The share of the box's remaining fall that a move may always take. All of it would jump between corners.
+constexpr float kLeastTrust = 0.3f;
+// Far past the boundary, the direction is still improved as if this share of the fall were to spare.
+constexpr float kSpare = 0.1f;
+// L-infinity: steps level off for gradients above the mean over this, towards a step along the sign.
+constexpr float kSoften = 1.5f;
+// L-infinity: elements drift out to the cube's faces, which costs no norm and wakes dead units.
+constexpr float kDrift = 0.2f;
 
 // What one pass over the perturbation and the mean gradient tells.
 template <class T>
 struct Survey {
   T norm;      // of the perturbation
   T squares;   // its sum of squares
-  T drop;      // the linearised fall of the margin from x to here
+  T fall;      // the linearised fall of the margin from x to here
   T reserve;   // the further fall that the box allows
   T steepness;  // dual norm of the gradient, over the elements that can still follow it
   T mean_slope;  // mean size of the gradient over the movable elements
-  bool straight;  // the new gradient equals the mean: the model is linear here
+  bool linear;  // the new gradient equals the mean: the model is linear here
 };
 
 template <int P, class V>
@@ -51,11 +59,11 @@ FASTROB_FN Survey<T> survey(Lane<T, Team>& lane, const T* gradient, bool scaled,
   Survey<T> out;
   out.norm = norm_from<P>(found.top, found.sum[P == kL2]);
   out.squares = found.sum[1];
-  out.drop = found.sum[2];
+  out.fall = found.sum[2];
   out.reserve = lesser(found.sum[3], huge<T>());
   out.steepness = P == kL1 ? found.top : P == kL2 ? root(found.sum[4]) : found.sum[4];
   out.mean_slope = found.sum[5] / lane.row.movable;
-  out.straight = found.sum[6] < T(1e-4) * found.sum[5];
+  out.linear = found.sum[6] < T(1e-4) * found.sum[5];
   return out;
 }
 
@@ -89,7 +97,7 @@ struct Path {
 template <class T>
 struct Reach {
   T push;
-  T drop;
+  T fall;
   T norm;
 };
 
@@ -124,30 +132,30 @@ FASTROB_FN Reach<T> find_push(Lane<T, Team>& lane, Path<P, T> path, T wanted, T 
 // A `rate` of 1 or more solves the linearised problem exactly.
 template <int P, class T, class Team>
 FASTROB_FN void move(Lane<T, Team>& lane, const Survey<T>& here, T margin, T aim, T rate, T ceiling) {
-  using Tuned = Tuning<P>;
+  const Policy& policy = *lane.launch.policy;
   auto& row = lane.row;
   const bool exact = rate >= 1, at_origin = here.norm == 0;
-  const T trust = exact ? T(0.99999) : clip(2 * rate, T(Tuned::kLeastTrust), T(Tuned::kMostTrust));
-  const T fall = lesser(margin - aim, trust * here.reserve);
-  const T needed = here.drop + fall;
-  const T wanted = exact || here.drop <= 0 ? needed : greater(needed, (1 - Tuned::kSpare) * here.drop);
+  const T trust = exact ? T(0.99999) : clip(2 * rate, T(kLeastTrust), T(policy.trust));
+  const T asked = lesser(margin - aim, trust * here.reserve);
+  const T needed = here.fall + asked;
+  const T wanted = exact || here.fall <= 0 ? needed : greater(needed, (1 - kSpare) * here.fall);
   const T steepness = greater(here.steepness, here.mean_slope * T(1e-3));
-  const T distance = magnitude(fall) / steepness;
-  const T stride = rate * Tuned::kStride * (at_origin ? T(Tuned::kFirstStride) : T(1));
+  const T distance = magnitude(asked) / steepness;
+  const T stride = rate * policy.stride * (at_origin ? T(policy.first_stride) : T(1));
 
   Path<P, T> path{};
   T guess, limit = huge<T>();
   if constexpr (P == kL2) {
     path.keep = exact ? 0 : 1 - rate;
-    guess = greater(wanted - path.keep * here.drop, T(0)) / steepness / steepness;
+    guess = greater(wanted - path.keep * here.fall, T(0)) / steepness / steepness;
   } else if constexpr (P == kL1) {
     // A threshold of 500 elements leaves at most 0.1 % to the start, and still resolves in a float.
     path.stride = (at_origin ? lesser(distance, row.span) : here.squares / here.norm) * (exact ? 500 : stride);
     guess = path.stride * (row.push > 0 && !at_origin ? row.push : 1 / steepness);
   } else {
-    path.keep = exact || at_origin ? 0 : (1 + Tuned::kDrift * rate) / here.norm;
-    path.stride = (exact ? T(1e6) : stride * (1 + Tuned::kSoften)) / here.mean_slope;
-    path.soften = exact ? 0 : Tuned::kSoften / here.mean_slope;
+    path.keep = exact || at_origin ? 0 : (1 + kDrift * rate) / here.norm;
+    path.stride = (exact ? T(1e6) : stride * (1 + kSoften)) / here.mean_slope;
+    path.soften = exact ? 0 : kSoften / here.mean_slope;
     guess = at_origin ? distance : here.norm;
     if (!exact && !at_origin) limit = 2 * here.norm;
   }
@@ -156,16 +164,16 @@ FASTROB_FN void move(Lane<T, Team>& lane, const Survey<T>& here, T margin, T aim
   if constexpr (P == kL1) row.push = reach.push / path.stride;
 
   // The push sets the direction. Along that ray the move then sheds any fall to spare, within a trust region.
-  const T spare = reach.drop > needed + tolerance && reach.drop > 0 ? greater(needed / reach.drop, T(0)) : 1;
-  const T floor = exact ? 0 : here.norm * greater(T(Tuned::kFloor), T(0.98) - rate);
+  const T spare = reach.fall > needed + tolerance && reach.fall > 0 ? greater(needed / reach.fall, T(0)) : 1;
+  const T floor = exact ? 0 : here.norm * greater(T(policy.floor), T(0.98) - rate);
   const T norm = greater(lesser(reach.norm * spare, ceiling), floor);
   const T stretch = reach.norm > 0 ? norm / reach.norm : 1;
-  row.aim = margin + here.drop - reach.drop * stretch;
+  row.aim = margin + here.fall - reach.fall * stretch;
   lane.mark(kExact, exact);
 
-  // A stage's first move leaves a start, not a valley; and both fade as the steps get short.
-  const T inertia = row.step > 1 && !exact ? Tuned::kInertia * lesser(T(1), 3 * rate) : 0;
-  const T jitter = exact ? 0 : Tuned::kJitter * rate * rate * root(here.squares / row.movable);
+  // A descent's first move leaves a start, not a valley; and both fade as the steps get short.
+  const T inertia = row.step > 1 && !exact ? policy.inertia * lesser(T(1), 3 * rate) : 0;
+  const T jitter = exact ? 0 : policy.jitter * rate * rate * root(here.squares / row.movable);
   lane.go(
       [=](auto base, auto low, auto high, auto slope) {
         decltype(base) speed;

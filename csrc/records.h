@@ -7,63 +7,78 @@ namespace fastrob {
 using Size = long long;
 
 enum Method : int { kL1, kL2, kLinf, kBisection };
-enum Start : int { kOrigin, kGiven, kLead, kNoise };
-enum Gate : int { kAlways, kUnsolved, kUnbacked, kRescued, kNonlinear };
 enum Phase : int { kFresh, kRunning, kDone };
+// A descent, by where it starts.
+enum Kind : int {
+  kFirst,    // at x
+  kGiven,    // at the caller's point
+  kRestart,  // at noise
+  kRefine,   // at the incumbent
+  kFinish,   // at the incumbent, with Newton steps to just past the boundary
+  kKinds,
+};
 enum Mark : int {
   kNonfinite = 1,  // the model has returned NaN or infinity
-  kBent = 2,       // the margin has shown that it is not linear
+  kNonlinear = 2,  // the margin has shown that it is not linear
   kExact = 4,      // the last move solved the linearised problem exactly
-  kBlank = 8,      // the mean gradient is void, and the next gradient replaces it
-  kRescue = 16,    // the row has taken a stage for unsolved rows
-  kFlipped = 32,   // bisection: this trial has flipped
+  kNoHistory = 8,  // the next gradient replaces the running mean
+  kUnrefined = 16,  // the incumbent is new, or its last refinement still gained
+  kGaining = 32,    // the latter
+  kBlended = 64,    // the gradient is that of the nearest margins, and not of one rival's
+  kUnbounded = 128,  // some element has no bound
+  kFlipped = 256,   // bisection: this trial has flipped
 };
-constexpr int kField = -2;  // as a stage's rank: play against all the classes near the top at once
 
-// One leg of the search. Every row walks through the same table of stages, at its own pace.
-struct Stage {
-  int start;         // a Start
-  int gate;          // a Gate: which rows take this stage
-  int rank;          // the rival, as a place in the row's list of rivals; -1 keeps the lead's; or kField
+struct Descent {
   int steps;         // gradients at most
-  int deadline;      // a row that has spent this many gradients skips the stage
-  float rate_first;  // step length; it falls geometrically to rate_last
+  float rate_first;  // the share by which a step shrinks the perturbation; it eases down to rate_last
   float rate_last;
-  float momentum;
-  float noise;     // spread of a kNoise start, in root-mean-square elements of the lead
-  float slack;     // give up above (1 + slack / steps taken) times the lead's estimate; 0 never does
-  float patience;  // give up if this many more steps like the last would not beat the best
-  float pressure;  // how far past the boundary to aim, in units of the recent miss
+  float momentum;  // of the running mean of the gradient
+  float window;    // blends the margins this near the least, as a share of it; 0 keeps to one rival
+  float growth;    // the steps grow with this power of the rounds spent
+};
+
+// The constants of a search. fastrob/solver/policy.py describes them, and gives their values.
+struct Policy {
+  Descent descents[kKinds];
+  int round;
+  float worthwhile, noise, widest, slack, patience, hopeless, caution;
+  float inertia, jitter, trust, floor, ceiling, stride, first_stride;
+  float radius, tolerance;  // of bisection
 };
 
 // The scalar state of one row. Python sets the first group and zeroes the rest.
 template <class T>
 struct Row {
-  int source;    // index of the input
-  int salt;      // picks this row's noise
-  int given;     // 1 if `lead` holds a warm start
-  int lead_rival;  // the lead's rival; before there is a lead, the rival to start with, or -1
-  T lead_spread;   // its root-mean-square element; before there is a lead, the unit of noise, or 0
-  T gap;         // the margin at x
-  T clearance;   // a flip counts when the margin is below -clearance
+  int source;   // index of the input
+  int kind;     // of the present descent
+  int rival;    // the margin that it attacks; at first, -1 stands for the likeliest
+  int turn;     // numbers the next restart, which picks its rival and its noise
+  int budget;   // gradients; with 0 the row takes only its first descent
+  T spread;     // the root-mean-square element of the incumbent, or at first of a start at noise
+  T gap;        // the margin at x
+  T clearance;  // a flip counts when the margin is below -clearance
 
   int phase;
-  int stage;
-  int step;       // gradients taken in this stage
-  int gradients;  // gradients taken in all
-  int rival;
   int marks;      // a set of Mark
-  T movable;      // number of elements with room to move
-  T span;         // their typical room
-  T best;         // norm of the best witness
-  T lead_estimate;
-  T lead_margin;
-  T aim;     // the margin that the last move predicted
-  T miss;    // running mean of the margin less its prediction
-  T hope;    // the norm at which the last point expected the boundary
-  T nearest;  // the least linearised distance from x to any rival so far, or 0
-  T push;    // the last root of the search inside a move, which starts the next
-  T radius;  // bisection: the radius on trial and its bracket
+  int step;       // gradients taken in this descent
+  int gradients;  // gradients taken in all
+  int round;
+  int repeats;  // restarts in a row that have ended at the incumbent
+  int checks;   // descents that have left the margin linear
+  int incumbent_rival;
+  T movable;   // number of elements with room to move
+  T span;      // their typical room
+  T best;      // norm of the best witness
+  T estimate;  // the norm at which the incumbent expects the boundary
+  T stretch;   // of this descent's steps and patience
+  T before;    // the same when this descent began
+  T incumbent_margin;
+  T forecast;  // the norm at which the last point expected the boundary
+  T aim;       // the margin that the last move predicted
+  T miss;      // running mean of the margin less its prediction
+  T push;      // the last root of the search inside a move, which starts the next
+  T radius;    // bisection: the radius on trial and its bracket
   T below;
   T above;
 };
@@ -79,7 +94,7 @@ struct Launch {
   const T* scale;    // (n)
   const T* noise;    // (noise_size)
   const int* rivals;  // (inputs, rival_count)
-  const Stage* stages;  // (stage_count) up to the first that has no steps
+  const Policy* policy;
 
   Row<T>* rows;               // (lanes)
   const unsigned char* mask;  // (lanes, n)
@@ -88,8 +103,8 @@ struct Launch {
   T* delta;       // (lanes, n)
   T* base;        // (lanes, n) where the next move starts: delta, with inertia and jitter
   T* slope;       // (lanes, n) running mean of the margin's gradient
-  T* lead;        // (lanes, n) the most promising perturbation so far, flipped or not
-  T* lead_slope;  // (lanes, n)
+  T* incumbent;   // (lanes, n) the most promising perturbation so far, flipped or not
+  T* incumbent_slope;  // (lanes, n)
   T* witness;     // (lanes, n) the nearest flipped input so far
   T* blend;       // (lanes, margin_count) weights on the margins: the gradient is that of their weighted sum
 
@@ -103,7 +118,7 @@ struct Launch {
   void* scratch;      // zeroed memory through which the blocks of one long row meet
 
   Size n, margin_count, inputs, lanes, slots;
-  Size bound_stride, noise_size, rival_count, stage_count, method, needs_all;
+  Size bound_stride, noise_size, rival_count, method, needs_all;
 };
 
 }  // namespace fastrob

@@ -1,205 +1,168 @@
-// The default solver: each row walks through a table of stages, keeping its best witness and its lead, the
-// point that promises the nearest boundary whether or not it has flipped.
+// The default solver, which docs/solver.md derives. A row is a sequence of descents. It keeps its best witness, and
+// its incumbent: the point that promises the nearest boundary, whether or not it has flipped.
 #pragma once
 
 #include "move.h"
 
 namespace fastrob {
 
+// A witness within this factor of the incumbent's estimate needs no finishing.
+constexpr float kFinished = 1.001f;
+// Two descents that end within this share of each other have found the same optimum.
+constexpr float kSameOptimum = 0.02f;
+// A margin can level off, so an incumbent bounds other descents only once it is within this share of flipping.
+constexpr float kNearlyFlipped = 0.15f;
+// A row with no witness may spend this many times its gradients.
+constexpr float kPersistence = 2;
+constexpr float kMostStretch = 6;
+// Restarts from far away that a margin must stay linear through, and the rivals that other restarts take in turn.
+constexpr int kLinearityChecks = 3, kRivalsInTurn = 16;
+// Where every margin must fall, the share of the blend that moves to the largest at each step.
+constexpr float kBlendShift = 0.3f;
+
 template <int P, class T, class Team>
 struct Search {
-  using Tuned = Tuning<P>;
   Lane<T, Team>& lane;
 
   // Estimates from here up stand for points whose linearised boundary is outside the box, ranked by margin.
   static FASTROB_FN T out_of_reach() { return root(huge<T>()); }
-  static FASTROB_FN T last_resort() { return out_of_reach() * T(1e10); }
 
-  FASTROB_FN const Stage& stage() const { return lane.launch.stages[lane.row.stage]; }
-  FASTROB_FN bool has_lead() const { return lane.row.lead_estimate < huge<T>(); }
-  FASTROB_FN bool lead_in_reach() const { return lane.row.lead_estimate < out_of_reach(); }
-  // A margin can level off, so a lead that is still far from flipping must not hold the search back.
-  FASTROB_FN bool lead_is_sound() const {
-    return lead_in_reach() && lane.row.lead_margin <= kSound * lane.row.gap && !lane.is(kRescue);
-  }
+  FASTROB_FN const Policy& policy() const { return *lane.launch.policy; }
+  FASTROB_FN const Descent& descent() const { return policy().descents[lane.row.kind]; }
+  FASTROB_FN bool solved() const { return lane.row.best < huge<T>(); }
   // The norm to beat; huge if none is known.
-  FASTROB_FN T bar() const { return lead_is_sound() ? lane.row.lead_estimate : lane.row.best; }
+  FASTROB_FN T bound() const {
+    const auto& row = lane.row;
+    return row.estimate < out_of_reach() && row.incumbent_margin <= kNearlyFlipped * row.gap ? row.estimate : row.best;
+  }
+  FASTROB_FN int steps() const { return int(descent().steps * clip(lane.row.stretch, T(1), T(kMostStretch))); }
 
-  FASTROB_FN void begin() { enter(0); }
+  FASTROB_FN void begin() {
+    auto& row = lane.row;
+    if (!lane.is_rival(row.rival)) row.rival = ranked_rival(0);
+    const auto size = [](auto delta) { return totals(magnitude(delta), delta); };
+    const bool given = row.kind == kGiven && lane.team.sum(size, lane.incumbent()).top > 0;
+    start(given ? kGiven : row.kind == kRestart ? kRestart : kFirst, row.spread);
+  }
 
   FASTROB_FN void step() {
     auto& row = lane.row;
-    if (row.stage < 0 || row.stage >= lane.launch.stage_count) {
-      row.phase = kDone;
-      return;
-    }
+    if (row.kind < 0 || row.kind >= kKinds) return void(row.phase = kDone);
     ++row.step;
     const Margins<T> margins = lane.read_margins();
-    const bool blank = lane.is(kBlank);
-    lane.mark(kBlank, false);
+    const bool fresh = lane.is(kNoHistory);
+    lane.mark(kNoHistory, false);
     Survey<T> here{};
     if (margins.finite) {
-      here = survey<P>(lane, lane.gradient(), false, blank ? T(1) : T(1 - stage().momentum));
-      if (!blank && !here.straight) lane.mark(kBent);
-      here.straight = !blank && !lane.is(kBent);
+      here = survey<P>(lane, lane.gradient(), false, fresh ? T(1) : T(1 - descent().momentum));
+      if (!fresh && !here.linear) lane.mark(kNonlinear);
+      here.linear = !fresh && !lane.is(kNonlinear);
       record(margins, here);
     } else {
       lane.mark(kNonfinite);
     }
 
-    T margin = margins.rival;
+    T margin = row.incumbent_margin;
     if (margins.finite && goes_on(margins, here)) {
-      if (!blank) row.miss += (margin - row.aim - row.miss) / 2;
-      if (lane.launch.needs_all) {
-        row.rival = margins.nearest;
-        lane.blend_in_rival(kShift);
-      } else if (stage().rank == kField) {
-        row.rival = margins.nearest;
-        margin = margins.decisive;
-        const T window = kWindow * (greater(margin, T(0)) + kLeastWindow * row.gap) + row.clearance;
-        lane.blend_nearest(margins.decisive, window);
-      } else if (lane.is(kBent) && margins.decisive < lesser(T(0), margin - kTakeOver * here.drop)) {
-        row.rival = margins.nearest;
-        lane.blend_in_rival(1);
-        return retreat();
-      }
+      margin = follow(margins, here);
+      if (!fresh) row.miss += (margin - row.aim - row.miss) / 2;
+    } else if (next()) {
+      here = survey<P>(lane, lane.mine(lane.launch.incumbent_slope), true, T(1));
+      here.linear = false;
     } else {
-      // A lead that could not be flipped no longer keeps other starts out.
-      if (stage().gate == kUnbacked && !lane.is_flipped(margins))
-        row.lead_estimate = greater(row.lead_estimate, lesser(row.best / (kStranded * T(1.05)), last_resort()));
-      if (!enter(row.stage + 1)) return;
-      here = survey<P>(lane, lane.mine(lane.launch.lead_slope), true, T(1));
-      here.straight = false;
-      margin = row.lead_margin;
+      return;
     }
-    if (here.mean_slope > 0) advance(here, margin);
-    else retreat();
+    here.mean_slope > 0 ? advance(here, margin) : retreat();
   }
 
-  // The norm at which the boundary is expected, erring on the far side.
-  FASTROB_FN T estimate(const Survey<T>& here, T margin) const {
-    if (margin <= 0) return here.norm * greater(1 + kCredit * margin / greater(here.drop, -margin), T(1 - kMostCredit));
-    if (margin >= here.reserve || here.drop <= 0)
-      return out_of_reach() * clip(margin / lane.row.clearance, T(1), T(1e9));
-    const T further = margin * greater(here.norm / here.drop, 1 / here.steepness);
-    return lesser((here.norm + Tuned::kCaution * further) / root(1 - margin / here.reserve), out_of_reach());
-  }
-
-  // How far the margin still has to fall.
-  FASTROB_FN T shortfall(const Margins<T>& margins) const {
-    return (lane.is_flipped(margins) ? margins.decisive : margins.rival) + lane.row.clearance;
-  }
-
-  FASTROB_FN void record(const Margins<T>& margins, const Survey<T>& here) {
+  // Chooses what follows a descent. It never looks ahead at the budget, so a larger one only adds descents at the
+  // end. Returns true if it resumes the incumbent, whose gradient is known, so that a move can follow at once.
+  FASTROB_FN bool next() {
     auto& row = lane.row;
-    const bool flipped = lane.is_flipped(margins);
-    if (flipped && here.norm < row.best) lane.keep_witness(here.norm);
-    const T promise = estimate(here, shortfall(margins));
-    if (here.norm == 0 || promise >= row.lead_estimate) return;
-    row.lead_estimate = promise;
-    row.lead_margin = shortfall(margins) - row.clearance;
-    row.lead_rival = flipped ? margins.nearest : row.rival;
-    row.lead_spread = root(here.squares / row.movable);
-    lane.copy(lane.delta(), lane.mine(lane.launch.lead));
-    lane.copy(lane.slope(), lane.mine(lane.launch.lead_slope));
-  }
-
-  FASTROB_FN bool goes_on(const Margins<T>& margins, const Survey<T>& here) {
-    auto& row = lane.row;
-    const Stage& now = stage();
-    const bool flipped = lane.is_flipped(margins);
-    const T margin = shortfall(margins);
-    if (row.step >= now.steps || !(here.mean_slope > 0 || flipped)) return false;
-    if (now.gate == kUnbacked && flipped) return false;
-    // On a linear margin an exact move ends at the optimum, or at the end of the box.
-    if (here.straight) return !(lane.is(kExact) && (flipped || margin > here.reserve));
-    if (now.slack <= 0) return true;
-    if (row.step == 1) {
-      if (now.start != kOrigin) return true;
-      const T distance = margin / here.steepness;
-      row.nearest = row.nearest > 0 ? lesser(row.nearest, distance) : distance;
-      return distance <= kScreen * row.nearest;
+    const Policy& rules = policy();
+    if (row.kind == kRestart) row.repeats = magnitude(row.forecast - row.before) < kSameOptimum * row.before ? row.repeats + 1 : 0;
+    if (row.kind == kRefine) lane.mark(kUnrefined, row.estimate < row.before * (1 - rules.worthwhile));
+    if (row.kind == kRefine) lane.mark(kGaining, lane.is(kUnrefined) && row.before < out_of_reach());
+    if (row.kind == kGiven && row.best <= row.estimate * kFinished) lane.mark(kUnrefined, false);
+    if (row.kind == kFinish) {  // An incumbent that has not kept its promise no longer keeps others out.
+      row.estimate = greater(row.estimate, lesser(row.best, out_of_reach() * T(1e10)));
+    } else if (row.estimate < out_of_reach() && row.best > row.estimate * kFinished) {
+      if (lane.is(kNonlinear) && rules.descents[kFinish].steps > 0) return start(kFinish);
     }
-    const T hope = margin > 0 && here.drop > 0 ? here.norm * (1 + margin / here.drop) : estimate(here, margin);
-    const T change = magnitude(hope - row.hope);
-    row.hope = hope;
-    if (row.step > 2 && margin > Tuned::kHopeless * here.reserve) return false;
-    if (row.step > 2 && hope - now.patience * change > bar() * kWorthwhile) return false;
-    return hope <= bar() * (1 + now.slack / (row.step - 1));
+    if (row.budget <= 0) return stop();
+    if (!lane.is(kNonlinear) && row.checks >= kLinearityChecks) {
+      // A linear margin has one optimum for each rival, and the gradient at x tells how far it is at least.
+      const int rank = ++row.checks - kLinearityChecks;
+      if (rank < lane.launch.rival_count) return row.rival = ranked_rival(rank), start(kFirst);
+      if (solved()) return stop();
+    }
+
+    const int refining = rules.descents[kRefine].steps, spent = int(row.gradients / (solved() ? 1 : kPersistence));
+    const Size length = greater(rules.round, 1);
+    row.round = greater(row.round, 0);
+    if (lane.is(kGaining) && spent < (row.round + 1) * length - refining) return start(kRefine);
+    while (row.round * length < row.budget) {
+      const Size end = (row.round + 1) * length;
+      const bool converged = solved() && row.repeats > lesser(int(lane.launch.rival_count), kRivalsInTurn);
+      if (!converged && spent < end - refining && spent < row.budget) return restart();
+      if (row.budget < end - refining / 2) break;
+      ++row.round;
+      row.repeats = 0;
+      if (lane.is(kUnrefined) && lane.is(kNonlinear)) return start(kRefine);
+    }
+    return stop();
   }
 
-  FASTROB_FN void advance(const Survey<T>& here, T margin) {
-    const auto& row = lane.row;
-    const Stage& now = stage();
-    const float progress = now.steps > 2 ? float(row.step - 1) / float(now.steps - 2) : 0.f;
-    const T rate = here.straight ? 1 : now.rate_first * power(now.rate_last / now.rate_first, progress);
-    T beyond = here.straight ? 0 : now.pressure * clip(row.miss, T(0), greater(here.drop, T(0)) / 10);
-    if (now.gate == kUnbacked) beyond += magnitude(margin) * T(row.step) / 3;
-    const T ceiling = here.straight ? huge<T>() : bar() * Tuned::kCeiling;
-    move<P>(lane, here, margin, -T(1.5) * row.clearance - beyond, rate, ceiling);
-  }
+  FASTROB_FN bool stop() { return lane.row.phase = kDone, false; }
 
-  FASTROB_FN void retreat() {
-    lane.mark(kBlank);
-    lane.row.miss = 0;
-    lane.go([](auto, auto, auto, auto delta) { return delta * T(kRetreat); }, lane.delta());
-  }
-
-  FASTROB_FN int rival_for(const Stage& next) const {
+  FASTROB_FN int ranked_rival(int rank) const {
     const auto& launch = lane.launch;
-    if (next.rank < 0 && lane.is_rival(lane.row.lead_rival)) return lane.row.lead_rival;
-    return launch.rivals[lane.row.source * launch.rival_count + greater(next.rank, 0) % launch.rival_count];
+    const int* rivals = launch.rivals + lane.row.source * launch.rival_count;
+    const int rival = rivals[unsigned(rank) % launch.rival_count];
+    return lane.is_rival(rival) ? rival : lane.is_rival(rivals[0]) ? rivals[0] : 0;
   }
 
-  FASTROB_FN bool takes(const Stage& next) const {
-    const auto& row = lane.row;
-    if (row.gradients >= next.deadline || !lane.is_rival(rival_for(next))) return false;
-    if (next.start == kGiven && (!row.given || has_lead())) return false;
-    // An exact move on a linear margin leaves nothing to refine.
-    const bool settled = !lane.is(kBent) && row.best <= row.lead_estimate * kBacked;
-    if (next.start == kLead && (!has_lead() || settled)) return false;
-    if (next.gate == kUnsolved) return row.best > row.lead_estimate * kStranded || row.best == huge<T>();
-    if (next.gate == kUnbacked) return lead_in_reach() && row.best > row.lead_estimate * kBacked;
-    if (next.gate == kNonlinear) return lane.is(kBent);
-    return next.gate != kRescued || lane.is(kRescue);
-  }
-
-  // Enters the first stage from `index` on that the row takes. Returns true if that resumes the lead, whose
-  // gradient is known, so that a move can follow at once.
-  FASTROB_FN bool enter(int index) {
+  // Restarts take the rivals in turn, but every third goes back to one of the three likeliest. Multiples of the
+  // golden ratio spread their noise evenly, from quiet to loud.
+  FASTROB_FN bool restart() {
     auto& row = lane.row;
-    const auto& launch = lane.launch;
-    const auto exists = [&] { return index < launch.stage_count && launch.stages[index].steps > 0; };
-    while (exists() && !takes(launch.stages[index])) ++index;
-    if (!exists()) {
-      row.phase = kDone;
-      return false;
-    }
-    row.stage = index;
-    const Stage& next = stage();
-    const bool resumes = next.start == kLead;
+    const unsigned turn = row.turn++;
+    const T variety = T(turn % 1000 * 618 % 1000 + 150) / 1000;
+    row.rival = ranked_rival(turn % 3 == 2 ? turn / 3 % 3 : (1 + turn - turn / 3) % kRivalsInTurn);
+    if (bound() < huge<T>() && lane.is(kNonlinear)) return start(kRestart, variety * row.spread);
+    // With nothing to go by, the unit is the box. An unbounded one may give no hint of the model's units.
+    row.checks += !lane.is(kNonlinear) && row.estimate < huge<T>();
+    return start(kRestart, -variety * power(4, solved() || !lane.is(kUnbounded) ? 0 : turn % 24 / 3));
+  }
+
+  // A negative `spread` is in units of the widest usual one.
+  FASTROB_FN bool start(Kind kind, T spread = 0) {
+    auto& row = lane.row;
+    const bool resumes = kind == kRefine || kind == kFinish;
+    row.kind = kind;
     row.step = resumes;
+    // Later descents are longer and more patient, since the optima that quick ones miss show late.
+    const float rounds = float(row.gradients) / float(greater(policy().round, 1));
+    row.stretch = lesser(power(greater(1.f, rounds + 0.3f), descent().growth), kMostStretch);
     row.miss = row.push = 0;
-    row.rival = rival_for(next);
-    if (next.gate == kUnsolved) lane.mark(kRescue);
+    row.before = row.estimate;
+    row.forecast = huge<T>();
+    if (resumes) row.rival = row.incumbent_rival;
     lane.mark(kExact, false);
-    lane.mark(kBlank, !resumes);
+    lane.mark(kNoHistory, !resumes);
     if (!resumes || !lane.launch.needs_all) lane.blend_in_rival(1);
-    if (next.start == kNoise) {
-      go_to_noise(next.noise);
+    if (kind == kRestart) {
+      const T widest = row.span * policy().widest;
+      go_to_noise(policy().noise * (spread < 0 ? -spread * widest : lesser(spread, widest)));
     } else {
-      const T share = next.start == kOrigin ? 0 : 1;
+      const T share = kind == kFirst ? 0 : 1;
       lane.go([=](auto, auto low, auto high, auto start) { return clip(start * share, low, high); },
-              next.start == kOrigin ? lane.x() : lane.mine(launch.lead));
+              kind == kFirst ? lane.x() : lane.incumbent());
     }
     return resumes;
   }
 
-  FASTROB_FN void go_to_noise(T amount) {
-    const auto& row = lane.row;
-    const bool has_unit = row.lead_spread > 0 && (bar() < huge<T>() || !has_lead());
-    const T size = amount * (has_unit ? lesser(row.lead_spread, row.span * Tuned::kMostSpread)
-                                      : row.span * Tuned::kBlindSpread);
+  FASTROB_FN void go_to_noise(T size) {
     lane.go(
         [=](auto, auto low, auto high, auto noise) {
           auto start = noise * size;
@@ -207,7 +170,90 @@ struct Search {
           if constexpr (P != kL1) start = (start > 0 ? 5 * high + low : -5 * low - high) > 0 ? start : -start;
           return clip(start, low, high);
         },
-        lane.noise(row.stage));
+        lane.noise(1));
+  }
+
+  // How far the margin still has to fall.
+  FASTROB_FN T shortfall(const Margins<T>& margins) const {
+    return (lane.is_flipped(margins) || lane.is(kBlended) ? margins.decisive : margins.rival) + lane.row.clearance;
+  }
+
+  // The norm at which the boundary is expected, erring on the far side: a flipped point is credited with half of its
+  // linearised excess, up to 3 %, and any other is charged more than its linearised distance.
+  FASTROB_FN T estimate(const Survey<T>& here, T margin) const {
+    if (margin <= 0) return here.norm * greater(1 + margin / 2 / greater(here.fall, -margin), T(0.97));
+    if (margin >= here.reserve || here.fall <= 0) return out_of_reach() * clip(margin / lane.row.clearance, T(1), T(1e9));
+    const T further = margin * greater(here.norm / here.fall, 1 / here.steepness);
+    return lesser((here.norm + policy().caution * further) / root(1 - margin / here.reserve), out_of_reach());
+  }
+
+  FASTROB_FN void record(const Margins<T>& margins, const Survey<T>& here) {
+    auto& row = lane.row;
+    const bool flipped = lane.is_flipped(margins);
+    if (flipped && here.norm < row.best) lane.keep_witness(here.norm);
+    const T promise = estimate(here, shortfall(margins));
+    if (here.norm == 0 || promise >= row.estimate) return;
+    if (row.kind != kFinish) lane.mark(kUnrefined);
+    row.estimate = promise;
+    row.incumbent_margin = shortfall(margins) - row.clearance;
+    row.incumbent_rival = flipped || lane.is(kBlended) ? margins.nearest : row.rival;
+    row.spread = root(here.squares / row.movable);
+    lane.team.each([](auto delta, auto slope, auto& kept, auto& kept_slope) { kept = delta, kept_slope = slope; },
+                   lane.delta(), lane.slope(), write(lane.mine(lane.launch.incumbent)),
+                   write(lane.mine(lane.launch.incumbent_slope)));
+  }
+
+  FASTROB_FN bool goes_on(const Margins<T>& margins, const Survey<T>& here) {
+    auto& row = lane.row;
+    const bool flipped = lane.is_flipped(margins);
+    const T margin = shortfall(margins), last = row.forecast;
+    row.forecast = margin > 0 && here.fall > 0 ? here.norm * (1 + margin / here.fall) : estimate(here, margin);
+    if (row.step >= steps() || !(here.mean_slope > 0 || flipped)) return false;
+    // A given witness is only polished by a row that has no budget to look for others.
+    if (row.kind == kFinish || (row.kind == kGiven && row.step == 1 && row.budget > 0)) return !flipped;
+    // On a linear margin an exact move ends at the optimum, or at the end of the box.
+    if (here.linear) return !(lane.is(kExact) && (flipped || margin > here.reserve));
+    if (row.step == 1) return !(row.checks > kLinearityChecks && row.kind == kFirst) || (margin < here.reserve && margin < row.best * here.steepness);
+    if (row.kind != kRestart || row.budget <= 0) return true;
+    // A restart is given up once it is too far behind, or has slowed too much to catch up.
+    const T hope = row.forecast - policy().patience * row.stretch * magnitude(row.forecast - last);
+    if (row.step > 2 && (margin > policy().hopeless * here.reserve || hope > bound() * T(0.99))) return false;
+    return row.forecast <= bound() * (1 + policy().slack * row.stretch / (row.step - 1));
+  }
+
+  // Sets the blend for the next gradient, and returns the margin that the next move must close.
+  FASTROB_FN T follow(const Margins<T>& margins, const Survey<T>& here) {
+    auto& row = lane.row;
+    if (lane.launch.needs_all) {
+      row.rival = margins.nearest;
+      lane.blend_in_rival(kBlendShift);
+      return margins.decisive;
+    }
+    // Unless it is sent against one rival, a descent follows the nearest ones, and so meets those from far behind.
+    const bool overtaken = margins.decisive < lesser(T(0), margins.rival - T(0.02) * here.fall);
+    if (!lane.is(kNonlinear) || !(descent().window > 0 || overtaken || lane.is(kBlended))) return margins.rival;
+    row.rival = margins.nearest;
+    lane.blend_nearest(margins.decisive, descent().window * (greater(margins.decisive, T(0)) + row.gap / 10) + row.clearance);
+    return margins.decisive;
+  }
+
+  FASTROB_FN void advance(const Survey<T>& here, T margin) {
+    const auto& row = lane.row;
+    const Descent& now = descent();
+    const float progress = steps() > 2 ? float(row.step - 1) / float(steps() - 2) : 0.f;
+    const float eased = progress * progress * (3 - 2 * progress);
+    const T rate = here.linear ? 1 : now.rate_first * power(now.rate_last / now.rate_first, eased);
+    // Curvature makes a move fall short, so it aims past the boundary by what the last ones missed.
+    T beyond = here.linear ? 0 : progress * clip(row.miss, T(0), greater(here.fall, T(0)) / 10);
+    if (row.kind == kFinish) beyond = magnitude(margin) * T(row.step) / 3;
+    move<P>(lane, here, margin, -T(1.5) * row.clearance - beyond, rate, here.linear ? huge<T>() : bound() * policy().ceiling);
+  }
+
+  // With no slope to go by, a flipped point draws back.
+  FASTROB_FN void retreat() {
+    lane.mark(kNoHistory);
+    lane.row.miss = 0;
+    lane.go([](auto, auto, auto, auto delta) { return delta * T(0.8); }, lane.delta());
   }
 };
 

@@ -1,23 +1,20 @@
 """The L2 step of csrc/move.h in plain torch: the kernel's oracle, and its benchmark's unfused baseline."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-_HEADER = (Path(__file__).resolve().parent.parent / "csrc" / "tuning.h").read_text("utf-8")
+from fastrob.kernels import Method, Workspace
+from fastrob.solver.policy import FITTED, Descent
 
-
-def tuned(name):
-    """A constant's value for L2."""
-    values = re.findall(r"([\d.]+)f", re.search(rf"{name} = ([^;]*);", _HEADER)[1])
-    return float(values[len(values) // 2])
-
-
-SPARE, FLOOR, INERTIA, JITTER = (tuned(name) for name in ("kSpare", "kFloor", "kInertia", "kJitter"))
-TRUST = tuned("kLeastTrust"), tuned("kMostTrust")
+_HEADER = (Path(__file__).resolve().parent.parent / "csrc" / "move.h").read_text("utf-8")
+SPARE, LEAST_TRUST = (
+    float(re.search(rf"{name} = ([\d.]+)f", _HEADER)[1]) for name in ("kSpare", "kLeastTrust")
+)
+POLICY = FITTED[2]
 
 
 def dot(a, b):
@@ -26,7 +23,7 @@ def dot(a, b):
 
 @dataclass
 class Twin:
-    """Rows of one stage at a constant rate. Scalars per row have shape (rows, 1)."""
+    """Rows of one descent at a constant rate. Scalars per row have shape (rows, 1)."""
 
     x: Tensor
     mask: Tensor
@@ -50,7 +47,7 @@ class Twin:
         slope = self.slope = self.slope.lerp(gradient, 1 - self.momentum if self.steps else 1)
         drop = -dot(slope, self.delta)
         room = torch.where(slope > 0, self.delta - self.low, self.high - self.delta)
-        trust = min(max(2 * self.rate, TRUST[0]), TRUST[1])
+        trust = min(max(2 * self.rate, LEAST_TRUST), POLICY.trust)
         needed = drop + margin.minimum(trust * dot(slope.abs(), room))
         wanted = needed.maximum((1 - SPARE) * drop).where(drop > 0, needed)
 
@@ -63,10 +60,10 @@ class Twin:
         moved = (kept - push * slope).clamp(self.low, self.high)
 
         reach, reached = moved.norm(dim=1, keepdim=True), -dot(slope, moved)
-        length = (reach * (needed / reached).clamp(0, 1)).maximum(norm * max(FLOOR, 0.98 - self.rate))
+        length = (reach * (needed / reached).clamp(0, 1)).maximum(norm * max(POLICY.floor, 0.98 - self.rate))
         moved = (moved * (length / reach)).clamp(self.low, self.high)
-        inertia = INERTIA * min(1, 3 * self.rate) if self.steps else 0
-        jitter = JITTER * self.rate**2 * norm / self.mask.sum(1, keepdim=True).sqrt()
+        inertia = POLICY.inertia * min(1, 3 * self.rate) if self.steps else 0
+        jitter = POLICY.jitter * self.rate**2 * norm / self.mask.sum(1, keepdim=True).sqrt()
         self.base = moved + inertia * (moved - self.delta) + jitter * noise
         self.delta, self.steps = moved, self.steps + 1
         self.point = torch.where(self.mask, (self.x + moved).clamp(0, 1), self.x)
@@ -80,18 +77,15 @@ def answer(model, goal, point, blend):
     return goal.margins(logits.detach(), everyone), gradient
 
 
-def seated_workspace(x, mask, rival, classes, stage, noise):
-    """The kernel's side of the comparison: one lane for each row of x, about to take `stage`."""
-    from fastrob.kernels import Method, Workspace
-    from fastrob.solver.policy import Plan
-
+def seated_workspace(x, mask, rival, classes, rate, momentum, noise):
+    """The kernel's side of the comparison: one lane for each row of x, about to take an endless descent."""
     rows, ones = len(x), torch.ones_like(x[:1])
     bounds = {"lower": 0 * ones, "upper": ones, "scale": ones[0]}
     sizes = {"margin_count": classes, "lanes": rows, "slots": rows}
     work = Workspace(x=x, noise=noise, rivals=rival.int(), method=Method.L2, **bounds, **sizes)
-    work.write_stages(Plan([stage]).table)
+    work.write_policy(replace(POLICY, first=Descent(10**6, rate, rate, momentum)).record)
     table, lanes = work.blank_rows(rows), torch.arange(rows, device=x.device)
-    table["source"], table["lead_rival"], table["clearance"] = range(rows), -1, 1e-12
+    table["source"], table["rival"], table["clearance"] = range(rows), -1, 1e-12
     work.write_rows(lanes, table)
     work.mask.copy_(mask)
     work.active.copy_(lanes)

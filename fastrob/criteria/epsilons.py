@@ -1,21 +1,29 @@
-"""Necessity and sufficiency: epsilon along rankings, searched hard enough not to flatter any of them."""
+"""Necessity and sufficiency: epsilon along rankings, searched hard enough not to flatter any of them.
 
-import math
+docs/solver.md says why witnesses walk along the masks, and why fresh searches follow a curve's hardness.
+"""
+
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from fastrob.criteria.cells import Cells
 from fastrob.progress import progress
-from fastrob.solver import Jobs, Problem, Search, SolverSettings, Starts, solver_for
+from fastrob.solver import Problem, Search, SolverSettings, solver_for
 
 # Witnesses are held for one block of inputs at a time.
 _BLOCK_ELEMENTS = 2**25
-# A witness spreads one grid point a sweep; later sweeps start only from those that gained this share.
-_SWEEPS = 4
-_WORTH_SPREADING = 0.005
-# Keeps the judge's noisy starts apart from an explainer's.
-_SALT = 2**20
+# Fresh searches come in waves, so that each goes by what the last has found.
+_WAVES = 3
+# A cell's effort is this multiple of this power of its curve's hardness, within these limits.
+_EFFORT, _POWER, _LEAST_EFFORT, _MOST_EFFORT = 0.07, 5.5, 1 / 3, 12
+# The least effort in each wave for the widest mask that has not flipped.
+_FAILED_EFFORT = 2
+# Among this few features, a mask with one more is a new problem, and every cell is searched afresh.
+_FEW_FEATURES = 100
+# Keeps the judge's restarts apart from an explainer's, and those of each wave and grid point from the others.
+_SALT, _SALT_STEP = 2**20, 343
 
 
 def epsilons(
@@ -26,88 +34,66 @@ def epsilons(
     epsilon = problem.space.x.new_empty(methods, inputs, points)
     gradients = counts.new_empty(methods, inputs)
     size = max(1, _BLOCK_ELEMENTS // (methods * points * problem.space.x.shape[1]))
-    with progress(epsilon.numel(), criterion) as advance:
+    with progress(methods * inputs, criterion, "curve") as advance:
         for owners in problem.space.everyone.split(size)[:inputs]:
-            block = _Block(problem, owners, ranks[:, owners], counts[owners], criterion == "necessity")
-            block.search(solver, advance)
-            epsilon[:, owners] = block.shared().view(methods, len(owners), points)
-            gradients[:, owners] = block.gradients.view(methods, len(owners), points).sum(2)
+            cells = Cells(problem, owners, ranks[:, owners], counts[owners], criterion == "necessity")
+            if isinstance(solver, Search):
+                few = problem.space.counted[owners].sum(1).repeat(methods) <= _FEW_FEATURES
+                _Walk(problem, cells, solver).search(few, advance)
+            else:
+                each = cells.grid[cells.distinct]
+                cells.improve(
+                    solver_for(problem, solver), each, torch.ones_like(each), torch.zeros_like(each)
+                )
+                advance(len(cells.grid))
+            epsilon[:, owners], gradients[:, owners] = cells.least(), cells.gradients()
     return epsilon, gradients
 
 
-class _Block:
-    """A cell is one ranking of one input at one grid point; cells are numbered in that order."""
+class _Walk:
+    def __init__(self, problem: Problem, cells: Cells, settings: Search) -> None:
+        self._cells, self._solver, self._norm = cells, solver_for(problem, settings), problem.norm
+        self._place = cells.distinct.cumsum(1) - 1
+        each, neighbours = cells.grid[cells.distinct], self._place[cells.distinct][1:] > 0
+        narrower, wider = each[:-1][neighbours], each[1:][neighbours]
+        self._givers, self._takers = torch.cat([narrower, wider]), torch.cat([wider, narrower])
 
-    def __init__(
-        self, problem: Problem, owners: Tensor, ranks: Tensor, counts: Tensor, frees_top: bool
-    ) -> None:
-        self._problem, self._ranks, self._counts, self._frees_top = problem, ranks, counts, frees_top
-        self._points = counts.shape[1]
-        cells = torch.arange(len(ranks) * counts.numel(), device=counts.device)
-        self._curve, self._point = cells // self._points, cells % self._points
-        self._local = self._curve % len(owners)
-        self._source, self._count = owners[self._local], counts[self._local, self._point]
-        # Short inputs repeat a count along the grid; `shared` hands the answer on.
-        self._cells = cells[(self._point == 0) | (self._count != self._count.roll(1))]
-        self._witness = problem.space.x[self._source]
-        self._epsilon = self._witness.new_full((len(cells),), math.inf)
-        self._rival = torch.full_like(cells, -1)
-        self.gradients = torch.zeros_like(cells)
+    def search(self, few: Tensor, advance: Callable[[float], object]) -> None:
+        cells, unmasked = self._cells, self._cells.unmasked.unique()
+        cells.improve(self._solver, unmasked, torch.ones_like(unmasked), torch.full_like(unmasked, _SALT))
+        widest = cells.grid[cells.distinct & (self._place == self._place[:, -1:])]
+        self._walk(self._take(widest, cells.unmasked, retry=False), retry=False)
+        for wave in range(_WAVES):
+            advance(len(cells.grid) / (_WAVES + 1))
+            effort = self._efforts(wave, few)
+            asked, salt = effort > 0, _SALT + _SALT_STEP * (1 + wave + _WAVES * self._place)
+            self._walk(cells.improve(self._solver, cells.grid[asked], effort[asked], salt[asked]), retry=True)
+        advance(len(cells.grid) / (_WAVES + 1))
 
-    def search(self, solver: SolverSettings, advance: Callable[[int], object]) -> None:
-        cells = self._cells
-        advance(len(self._epsilon) - len(cells))
-        news = self._solve(cells, None, solver, advance)
-        if not isinstance(solver, Search):
-            return
-        neighbours = self._curve[cells[:-1]] == self._curve[cells[1:]]
-        before, after = cells[:-1][neighbours], cells[1:][neighbours]
-        givers, takers = torch.cat([before, after]), torch.cat([after, before])
-        for _ in range(min(_SWEEPS, math.ceil(solver.effort))):
-            asked = news[givers]
-            news = self._solve(takers[asked], givers[asked], solver, lambda count: None)
+    def _efforts(self, wave: int, few: Tensor) -> Tensor:
+        """(curves, G) in whole searches, so that the cells of an easy curve share a few between them."""
+        cells, epsilon = self._cells, self._cells.epsilon[self._cells.grid]
+        # A random mask has a hardness of about 1. A cell that has not flipped counts as the hardest that has.
+        hardness = epsilon * cells.share ** (1 - 1 / self._norm) / cells.epsilon[cells.unmasked, None]
+        hardest = hardness.nan_to_num(0, 0).amax(1, keepdim=True).clamp(min=1)
+        hardness = hardness.where(hardness.isfinite(), hardest).mean(1, keepdim=True)
+        each = (_EFFORT * hardness**_POWER).clamp(_LEAST_EFFORT, _MOST_EFFORT).maximum(few[:, None])
+        owed = (each * (cells.distinct & (self._place % _WAVES == wave))).cumsum(1)
+        # The first wave rounds up, since the narrowest mask is the least like no mask at all.
+        paid = (owed + (0.99 if wave == 0 else 0.3)).floor()
+        effort, failed = paid.diff(dim=1, prepend=0 * paid[:, :1]), epsilon.isinf() & cells.distinct
+        widest_failed = failed & (failed.cumsum(1) == failed.sum(1, keepdim=True))
+        return effort.maximum(widest_failed * each.clamp(min=_FAILED_EFFORT))
 
-    def _solve(
-        self, cells: Tensor, givers: Tensor | None, solver: SolverSettings, advance: Callable[[int], object]
-    ) -> Tensor:
-        """Solves cells, afresh or from the givers' witnesses. Returns a flag for each cell that gained."""
-        ranks, before = self._ranks.flatten(0, 1), self._epsilon.clone()
+    def _walk(self, news: Tensor, *, retry: bool) -> None:
+        """Hands each new witness to the neighbours that it did not come from, for as long as they gain."""
+        came_from = torch.full_like(news, -1, dtype=torch.int64)
+        while (onward := news[self._givers] & (self._takers != came_from[self._givers])).any():
+            givers, takers = self._givers[onward], self._takers[onward]
+            news = self._take(takers, givers, retry=retry)
+            came_from = torch.full_like(came_from, -1).scatter_reduce_(0, takers, givers, "amax")
 
-        def masks(ids: Tensor) -> Tensor:
-            return (ranks[self._curve[cells[ids]]] < self._count[cells[ids], None]) == self._frees_top
-
-        jobs, space = Jobs(self._source[cells], masks, _SALT + self._point[cells]), self._problem.space
-        if givers is None:
-            answers = solver_for(self._problem, solver).solve(jobs)
-        else:
-            # Starts are read as jobs load, so they come from a copy that this sweep's answers cannot reach.
-            delta = (self._witness - space.x[self._source]) / space.scale
-            starts = Starts(self._rival[givers], lambda ids: delta[givers[ids]])
-            answers = solver_for(self._problem, solver).refine(jobs, starts)
-        for solved in answers:
-            done = cells[solved.ids]
-            self.gradients.index_add_(0, done, solved.gradients)
-            self._epsilon.scatter_reduce_(0, done, solved.epsilon, "amin")
-            # A cell can finish twice in one batch; of equally good answers the last is kept, whole.
-            best = (solved.epsilon == self._epsilon[done]).nonzero()[:, 0]
-            winner = torch.full_like(self._rival, -1).scatter_reduce_(0, done[best], best, "amax")
-            rows = winner[winner >= 0]
-            self._witness[done[rows]], self._rival[done[rows]] = solved.witness[rows], solved.rival[rows]
-            advance(len(done))
-        return self._epsilon < before * (1 - _WORTH_SPREADING)
-
-    def shared(self) -> Tensor:
-        """Each cell's least epsilon over the witnesses that its mask allows, from any ranking."""
-        space = self._problem.space
-        methods, inputs, features = self._ranks.shape
-        moved = space.pool((self._witness != space.x[self._source]).float(), self._source, "amax") > 0
-        moved = moved.view(methods, inputs, self._points, features)
-        epsilon, counts = self._epsilon.view(methods, inputs, self._points, 1), self._counts[:, None]
-        least = []
-        for ranks in self._ranks.int()[:, :, None]:
-            if self._frees_top:
-                allowed = ranks.where(moved, -1).amax(3, keepdim=True) < counts
-            else:
-                allowed = ranks.where(moved, features).amin(3, keepdim=True) >= counts
-            least.append(epsilon.where(allowed, math.inf).amin((0, 2)))
-        return torch.stack(least)
+    def _take(self, takers: Tensor, givers: Tensor, *, retry: bool) -> Tensor:
+        """One descent from each giver's witness. With `retry`, a cell with no flip goes on searching."""
+        effort = (self._cells.epsilon[takers].isinf() & retry).long()
+        return self._cells.improve(self._solver, takers, effort, torch.full_like(takers, _SALT), givers)

@@ -39,7 +39,7 @@ def evaluate(
         fractions: the grid, as shares of each input's features.
         pool: how scores per element become scores per group: "sum", "mean" or "max", or the same with
             "abs-" in front.
-        norm, contrast, solver: as for `robustness`. The default solver searches harder than it does there.
+        norm, contrast, solver: as for `robustness`. Its effort multiplies the judge's own for each mask.
             For insertion and deletion, the contrast class's score is subtracted.
         reference: for insertion and deletion: "uniform", "lower", "upper", "zero", a number or a tensor.
             By default it is uniform noise for bounded inputs, and zero for others.

@@ -17,8 +17,6 @@ from fastrob.solver import Problem, Search, SolverSettings
 from fastrob.solver.settings import checked_solver
 
 DEFAULT_FRACTIONS = tuple(percent / 100 for percent in range(5, 50, 5))
-# A loose search flatters sufficiency, and most of all a ranking that was built to block the easy flips.
-_SOLVERS = {"necessity": Search(effort=2), "sufficiency": Search(effort=8)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +35,6 @@ class Judge:
         whole_number("draws", self.draws, least=1, most=1000)
         one_of("output", self.output, OUTPUTS)
 
-    def solver_for(self, criterion: str) -> SolverSettings:
-        return self.solver or _SOLVERS[criterion]
-
     def curves(self, problem: Problem, scores: Sequence[Tensor], criterion: str) -> list[Curve]:
         """For rankings by `scores`, each (B, F). They share one cap, and witnesses where masks allow."""
         space, grid, contrast = problem.space, checked_fractions(self.fractions), problem.goal.contrast
@@ -49,7 +44,7 @@ class Judge:
         counts = counts_of(grid, space.counted)
         asked = problem.seed, None, None if contrast is None else tuple(contrast.tolist())
         if one_of("criterion", criterion, HIGHER_IS_BETTER) in ROBUSTNESS_CRITERIA:
-            solver = self.solver_for(criterion)
+            solver = self.solver or Search()
             values, gradients = epsilons(problem, ranks, counts, criterion, solver)
             capped, largest = values.isinf(), mask_sizes(problem, counts, criterion).amax(1)
             cap = failure_cap(problem, space.everyone, largest).maximum(

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fastrob.solver import Attacks, Jobs, Problem, Starts, solver_for
-from fastrob.solver.policy import MOST_SCOUTED_RIVALS
 
 # The spread of noise when no attack is known; the solver cuts it down to the box.
 _BLIND_SPREAD = 1e30
+_MOST_SCOUTED_RIVALS = 9
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,7 @@ class Attacker:
     @property
     def rivals(self) -> Tensor:
         """(B, R) those that are worth taking on in turn."""
-        return self.problem.rivals[self.owners, :MOST_SCOUTED_RIVALS]
+        return self.problem.rivals[self.owners, :_MOST_SCOUTED_RIVALS]
 
     def attack(
         self,

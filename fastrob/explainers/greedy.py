@@ -22,6 +22,7 @@ Gains = Callable[[Tensor], Tensor]
 # The rounds cover the default grid; the features beyond it follow in the order of the last round's gains.
 CHOSEN_SHARE = 0.45
 LEAST_BUDGET, MOST_BUDGET = 100, 10**6
+_BUDGETS = {"necessity": 1000, "sufficiency": 2500, "both": 3000}
 _PAPER_ROUNDS = 9
 _PAPER_INCLUSION = 0.2
 _PAIRED_SUBSETS = 3
@@ -78,7 +79,7 @@ def _by_subsets(
 
 
 def _by_prices(problem: Problem, options: Options, owners: Tensor, features: int) -> Tensor:
-    budget = options.budget or default_budget(problem, features)
+    budget = options.budget or default_budget(features, options.criterion)
     if not LEAST_BUDGET <= budget <= MOST_BUDGET:
         raise ValueError(f"budget must be from {LEAST_BUDGET} to {MOST_BUDGET:,} gradients, not {budget:,}")
     attacker, counted = Attacker(problem, owners), problem.space.counted[owners]
@@ -89,16 +90,15 @@ def _by_prices(problem: Problem, options: Options, owners: Tensor, features: int
     if options.criterion == "both":
         schedule = schedule_for(problem, features, budget // 3)
         necessity, budget = backward_elimination(attacker, schedule), budget - schedule.cost
-    # More rounds and a larger pool pay about equally.
-    rounds = _rounds(min(options.rounds or round(0.75 * budget**0.5), budget // _LEAST_PER_ROUND), features)
+    rounds = _rounds(min(options.rounds or round(1.2 * budget**0.5), budget // _LEAST_PER_ROUND), features)
     sufficiency = AttackPool(attacker, budget // rounds)
     # Both are shares of epsilon, so they add.
     return forward_selection(counted, lambda chosen: necessity + sufficiency(chosen), rounds, problem.seed)
 
 
-def default_budget(problem: Problem, features: int) -> int:
-    """Gradients per input: few features need few rounds, and large images have dear gradients."""
-    return min(max(300, 30 * features), 1900 if problem.large_image else 9500)
+def default_budget(features: int, criterion: str) -> int:
+    """Gradients per input. Few features need few rounds."""
+    return min(max(300, 30 * features), _BUDGETS[criterion])
 
 
 def _rounds(wanted: int, features: int) -> int:

@@ -8,19 +8,18 @@ import torch  # noqa: F401 (before the extension, so that both use its OpenMP ru
 # Inside a clone after `pip install .`, Python finds the clone first, but only the install has the extension.
 __path__ += [str(Path(entry, "fastrob", "kernels")) for entry in sys.path]
 
-from fastrob.kernels._native import STAGE, Gate, Method, Phase, Start
+from fastrob.kernels._native import POLICY, Kind, Method, Phase
 from fastrob.kernels.backends import Backend, backend_for, build_summary
 from fastrob.kernels.diagnosis import Diagnosis, diagnose
 from fastrob.kernels.workspace import Workspace
 
 __all__ = [
-    "STAGE",
+    "POLICY",
     "Backend",
     "Diagnosis",
-    "Gate",
+    "Kind",
     "Method",
     "Phase",
-    "Start",
     "Workspace",
     "backend_for",
     "build_summary",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fastrob.kernels._native import STAGE, Method, Start
+from fastrob.kernels._native import POLICY, Method
 from fastrob.kernels.backends import backend_for
 from fastrob.kernels.workspace import Workspace
 
@@ -54,10 +54,9 @@ def _diagnose(device: torch.device) -> Diagnosis:
 
 
 def _first_move(weights: torch.Tensor, mask: torch.Tensor, margin: float) -> float:
-    stages = np.zeros(1, STAGE)
+    policy = np.zeros((), POLICY)
     # A rate of 1 solves the linearised problem exactly.
-    stages["rate_first"] = stages["rate_last"] = 1
-    stages["start"], stages["steps"], stages["deadline"] = Start.ORIGIN, 4, 4
+    policy["descents"], policy["ceiling"] = (4, 1, 1, 0, 0, 0), 1
     x = torch.zeros_like(weights)[None]
     work = Workspace(
         x=x,
@@ -71,7 +70,7 @@ def _first_move(weights: torch.Tensor, mask: torch.Tensor, margin: float) -> flo
         lanes=1,
         slots=1,
     )
-    work.write_stages(stages)
+    work.write_policy(policy)
     work.mask[0], work.active[0] = mask, 0
     work.seat(1)
     work.step(x.new_tensor([[margin]]), weights[None])

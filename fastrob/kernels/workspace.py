@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 
 from fastrob.kernels import _native
-from fastrob.kernels._native import LAUNCH, STAGE, Method
+from fastrob.kernels._native import LAUNCH, POLICY, Method
 from fastrob.kernels.backends import Records, backend_for
 
 ROW = {torch.float32: _native.ROW32, torch.float64: _native.ROW64}
 # A rival is numbered in the kernel's floating-point type, which float32 does exactly up to here.
 MOST_MARGINS = 2**24
-LANE_ARRAYS = ("low", "high", "delta", "base", "slope", "lead", "lead_slope", "witness")
+LANE_ARRAYS = ("low", "high", "delta", "base", "slope", "incumbent", "incumbent_slope", "witness")
 
 
 class Workspace:
@@ -34,7 +34,6 @@ class Workspace:
         margin_count: int,
         lanes: int,
         slots: int,
-        stage_count: int = 1,
         needs_all: bool = False,
     ) -> None:
         if x.ndim != 2 or x.dtype not in ROW or 0 in x.shape:
@@ -45,7 +44,7 @@ class Workspace:
             )
         inputs, n = x.shape
         self.dtype, self.device, self.method = x.dtype, x.device, Method(method)
-        self.lanes, self.slots, self.stage_count = lanes, slots, stage_count
+        self.lanes, self.slots = lanes, slots
         self.kernel = backend_for(x.device).kernel(n, x.dtype, self.method)
         bound_rows = 1 if len(lower) == 1 else inputs
 
@@ -60,7 +59,7 @@ class Workspace:
             "scale": self._checked("scale", scale, (n,)),
             "noise": self._checked("noise", noise, (max(n, len(noise)),)),
             "rivals": self._checked("rivals", rivals, (inputs, max(1, rivals.shape[-1])), torch.int32),
-            "stages": x.new_zeros(stage_count * STAGE.itemsize, dtype=torch.uint8),
+            "policy": x.new_zeros(POLICY.itemsize, dtype=torch.uint8),
             "rows": x.new_zeros((lanes, ROW[x.dtype].itemsize), dtype=torch.uint8),
             "blend": x.new_zeros((lanes, margin_count)),
             "scratch": x.new_zeros(self.kernel.scratch_bytes, dtype=torch.uint8),
@@ -77,7 +76,6 @@ class Workspace:
             "bound_stride": 0 if bound_rows == 1 else n,
             "noise_size": len(noise),
             "rival_count": rivals.shape[1],
-            "stage_count": stage_count,
             "method": self.method,
             "needs_all": needs_all,
         }
@@ -85,13 +83,11 @@ class Workspace:
         for name, value in fields.items():
             self.record[name] = value
 
-    def write_stages(self, stages: Records) -> None:
-        """Replaces the table in place, so that a graph of the step serves every plan."""
-        if stages.dtype != STAGE or not 1 <= len(stages) <= self.stage_count:
-            raise ValueError(f"stages must be a table of 1 to {self.stage_count} kernels.STAGE")
-        table = np.zeros(self.stage_count, STAGE)
-        table[: len(stages)] = stages
-        self.arrays["stages"].copy_(torch.from_numpy(table.view(np.uint8)), non_blocking=True)
+    def write_policy(self, policy: Records) -> None:
+        """Replaces it in place, so that one graph of the step serves every policy."""
+        if policy.dtype != POLICY or policy.size != 1:
+            raise ValueError("policy must be one record of kernels.POLICY")
+        self.arrays["policy"].copy_(torch.from_numpy(policy.reshape(1).view(np.uint8)), non_blocking=True)
 
     def blank_rows(self, count: int) -> Records:
         return np.zeros(count, ROW[self.dtype])

@@ -149,11 +149,10 @@ def ending_of(
     if len(finite) == 0 or finite.min() < 0:
         return Ending(threshold)
     if threshold is None:  # Logits of 1 and 0 are no saturated softmax.
-        likely = (finite.sum(1) - 1).abs().max() <= max(1e-4, 2 * rounding) and (
-            seen or finite.topk(2).values.all()
-        )
+        sums_to_one = bool((finite.sum(1) - 1).abs().max() <= max(1e-4, 2 * rounding))
+        likely = sums_to_one and (seen or bool(finite.topk(2).values.all()))
     else:
-        likely = is_probability and seen and finite.max() <= 1
+        likely = is_probability and seen and bool(finite.max() <= 1)
     return replace(squashed, probabilities=True) if likely else Ending(threshold)
 
 

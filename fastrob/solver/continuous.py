@@ -8,10 +8,11 @@ from torch import Tensor
 
 from fastrob.model import Model
 from fastrob.model.space import Space, rows_of
-from fastrob.solver.policy import Plan, pricing_plan
+from fastrob.solver.policy import pricing_policy
 from fastrob.solver.prices import priced
 from fastrob.solver.problem import Problem
 from fastrob.solver.protocol import Attacks, Jobs, Solved, Starts
+from fastrob.solver.scan import scanning
 from fastrob.solver.search import Found, search
 from fastrob.solver.settings import SolverSettings
 from fastrob.solver.verification import Candidates, verified
@@ -22,23 +23,18 @@ class ContinuousSolver:
     problem: Problem
     settings: SolverSettings
 
-    def solve(self, jobs: Jobs) -> Iterator[Solved]:
-        return self._verified(jobs, None, self.settings.plan(self.problem))
-
-    def refine(self, jobs: Jobs, starts: Starts) -> Iterator[Solved]:
-        return self._verified(jobs, starts, self.settings.plan(self.problem, warm=True))
+    def solve(self, jobs: Jobs, starts: Starts | None = None) -> Iterator[Solved]:
+        problem, policy = self.problem, self.settings.policy(self.problem)
+        starts = starts if policy.radius else scanning(problem, jobs, starts)
+        for found in _in_full_passes(search(problem, jobs, starts, policy), problem.model):
+            source = jobs.source[found.ids]
+            points = partial(_stretched, problem.space, found.witness, source)
+            yield verified(problem, Candidates(found.ids, source, found.status, found.gradients, points))
 
     def prices(
         self, jobs: Jobs, starts: Starts, steps: int, *, settle: bool = False, reach: float = 2
     ) -> Attacks:
-        return priced(self.problem, jobs, starts, pricing_plan(self.problem, starts, steps, settle, reach))
-
-    def _verified(self, jobs: Jobs, starts: Starts | None, plan: Plan) -> Iterator[Solved]:
-        problem = self.problem
-        for found in _in_full_passes(search(problem, jobs, starts, plan), problem.model):
-            source = jobs.source[found.ids]
-            points = partial(_stretched, problem.space, found.witness, source)
-            yield verified(problem, Candidates(found.ids, source, found.status, found.gradients, points))
+        return priced(self.problem, jobs, starts, pricing_policy(self.problem, starts, steps, settle, reach))
 
 
 def _in_full_passes(finished: Iterable[Found], model: Model) -> Iterator[Found]:

@@ -14,7 +14,8 @@ from torch.nn.functional import one_hot
 from fastrob.checks import as_tensor
 from fastrob.model import Classifier
 
-MOST_RIVALS = 16
+# On a linear margin every one of these is tried, for one gradient each.
+MOST_RIVALS = 1024
 
 
 @dataclass(frozen=True, eq=False)

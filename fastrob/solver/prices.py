@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from fastrob.model.space import rows_of
-from fastrob.solver.policy import Plan
+from fastrob.solver.policy import Policy
 from fastrob.solver.problem import Problem
 from fastrob.solver.protocol import Attacks, Jobs, Starts
-from fastrob.solver.search import search_leads
+from fastrob.solver.search import search_incumbents
 
 # Elements this near their bound count as held by it, and say nothing about the multiplier.
 _HELD = 0.98
@@ -21,11 +21,11 @@ _HELD = 0.98
 _NEXT_IN_LINE = 0.1
 
 
-def priced(problem: Problem, jobs: Jobs, starts: Starts, plan: Plan) -> Attacks:
+def priced(problem: Problem, jobs: Jobs, starts: Starts, policy: Policy) -> Attacks:
     space = problem.space
     delta, prices = (space.x.new_empty(len(jobs), width) for width in (space.x.shape[1], space.features))
     epsilon, rival = space.x.new_empty(len(jobs)), torch.empty_like(jobs.source)
-    for found in search_leads(problem, jobs, starts, plan):
+    for found in search_incumbents(problem, jobs, starts, policy):
         ids, source = found.ids, jobs.source[found.ids]
         worth = space.pool(_worth(problem, source, found.delta, found.slope), source)
         total = (worth * jobs.masks(ids)).sum(1, keepdim=True)

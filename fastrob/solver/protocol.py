@@ -39,7 +39,10 @@ class Jobs:
 
     source: Tensor  # (J,) each job's input
     masks: Callable[[Tensor], Tensor]  # to (k, F), True where a feature may change
-    salt: Tensor | None = None  # (J,) jobs with different salt draw different noise
+    salt: Tensor | None = (
+        None  # (J,) jobs with different salt draw different noise, and restart against other rivals
+    )
+    effort: Tensor | None = None  # (J,) times the solver's own; with 0 a job only descends from its start
 
     def __len__(self) -> int:
         return len(self.source)
@@ -47,7 +50,7 @@ class Jobs:
 
 @dataclass(frozen=True, eq=False)
 class Starts:
-    """Where J jobs begin: at noise, else at a given perturbation, else at x."""
+    """Where J jobs begin: at noise, else at a given perturbation that is not zero, else at x."""
 
     rival: Tensor  # (J,) the margin that each attacks, or -1 for the likeliest
     delta: Callable[[Tensor], Tensor] | None = None  # job numbers to (k, n) in units of scale; it gets masked
@@ -84,11 +87,8 @@ class Attacks:
 
 
 class Solver(Protocol):
-    def solve(self, jobs: Jobs) -> Iterator[Solved]:
+    def solve(self, jobs: Jobs, starts: Starts | None = None) -> Iterator[Solved]:
         """Yields every job once, in no set order. Memory depends on the chunk size, not on the jobs."""
-
-    def refine(self, jobs: Jobs, starts: Starts) -> Iterator[Solved]:
-        """The same, but only improves on the starts."""
 
     def prices(
         self, jobs: Jobs, starts: Starts, steps: int, *, settle: bool = False, reach: float = 2

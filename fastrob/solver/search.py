@@ -10,10 +10,10 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from fastrob.kernels import Phase
+from fastrob.kernels import Kind, Phase
 from fastrob.kernels._native import NONFINITE
 from fastrob.kernels.backends import Records
-from fastrob.solver.policy import Plan
+from fastrob.solver.policy import Policy
 from fastrob.solver.problem import Problem
 from fastrob.solver.protocol import Jobs, Starts, Status
 
@@ -39,7 +39,7 @@ class Found:
 
 
 @dataclass(frozen=True, eq=False)
-class Leads:
+class Incumbents:
     """The most promising perturbation of k finished jobs, flipped or not, in units of scale."""
 
     ids: Tensor
@@ -49,8 +49,8 @@ class Leads:
     rival: Tensor  # (k,)
 
 
-def search(problem: Problem, jobs: Jobs, starts: Starts | None, plan: Plan) -> Iterator[Found]:
-    for ids, lanes, rows in _finished(problem, jobs, starts, plan):
+def search(problem: Problem, jobs: Jobs, starts: Starts | None, policy: Policy) -> Iterator[Found]:
+    for ids, lanes, rows in _finished(problem, jobs, starts, policy):
         flipped = (rows["gradients"] > 0) & (rows["best"] < _NONE[problem.space.x.dtype])
         causes = [flipped, rows["marks"] & NONFINITE > 0, rows["movable"] == 0]
         status = np.select(causes, [Status.UNVERIFIED, Status.NONFINITE, Status.EMPTY_MASK], Status.NOT_FOUND)
@@ -58,28 +58,34 @@ def search(problem: Problem, jobs: Jobs, starts: Starts | None, plan: Plan) -> I
         yield Found(ids, _beside(ids, status), _beside(ids, rows["gradients"]).long(), witness)
 
 
-def search_leads(problem: Problem, jobs: Jobs, starts: Starts, plan: Plan) -> Iterator[Leads]:
-    for ids, lanes, rows in _finished(problem, jobs, starts, plan):
+def search_incumbents(problem: Problem, jobs: Jobs, starts: Starts, policy: Policy) -> Iterator[Incumbents]:
+    for ids, lanes, rows in _finished(problem, jobs, starts, policy):
         none, arrays = _NONE[problem.space.x.dtype], problem.stepper.work.arrays
-        estimate = np.where(rows["gradients"] > 0, rows["lead_estimate"], np.inf)
-        has_lead = _beside(ids, estimate < none)[:, None]
+        estimate = np.where(rows["gradients"] > 0, rows["estimate"], np.inf)
+        has_one = _beside(ids, estimate < none)[:, None]
         delta, slope = (
-            arrays[name].index_select(0, lanes).where(has_lead, 0) for name in ("lead", "lead_slope")
+            arrays[name].index_select(0, lanes).where(has_one, 0) for name in ("incumbent", "incumbent_slope")
         )
         in_reach = np.where(estimate < math.sqrt(none), estimate, np.inf)
-        yield Leads(ids, delta, slope, _beside(ids, in_reach), _beside(ids, rows["lead_rival"]).long())
+        yield Incumbents(
+            ids, delta, slope, _beside(ids, in_reach), _beside(ids, rows["incumbent_rival"]).long()
+        )
 
 
 def _finished(
-    problem: Problem, jobs: Jobs, starts: Starts | None, plan: Plan
+    problem: Problem, jobs: Jobs, starts: Starts | None, policy: Policy
 ) -> Iterator[tuple[Tensor, Tensor, Records]]:
     """Yields the numbers, lanes and states of jobs as they finish. Their lanes are then loaded anew."""
     if len(jobs) == 0:
         return
     stepper, like = problem.stepper, jobs.source
-    slots = stepper.begin(problem, plan, len(jobs))
+    slots = stepper.begin(problem, policy, len(jobs))
     # Lanes for twice the batch, so that each slot has its next row at hand.
-    job_of, fields, loaded = np.full(min(2 * slots, len(jobs)), -1), _row_fields(problem, jobs, starts), 0
+    job_of, fields, loaded = (
+        np.full(min(2 * slots, len(jobs)), -1),
+        _row_fields(problem, jobs, starts, policy),
+        0,
+    )
     while True:
         rows = stepper.work.read_rows()[
             : len(job_of)
@@ -101,27 +107,31 @@ def _finished(
         order = busy[
             np.argsort(np.where(rows["phase"][busy] == Phase.RUNNING, -1, job_of[busy]), kind="stable")
         ]
-        steps_left = plan.table["steps"][rows["stage"][order]] - rows["step"][order]
+        steps_left = policy.record["descents"]["steps"][rows["kind"][order]] - rows["step"][order]
         stepper.run(problem, order, slots, int(steps_left.max()), more_to_load=loaded < len(jobs))
 
 
-def _row_fields(problem: Problem, jobs: Jobs, starts: Starts | None) -> dict[str, npt.NDArray[Any]]:
+def _row_fields(
+    problem: Problem, jobs: Jobs, starts: Starts | None, policy: Policy
+) -> dict[str, npt.NDArray[Any]]:
     """(J,) each field that starts a row in the kernel."""
     source, broken = jobs.source, problem.goal.label[jobs.source] < 0
     fields = {
         "source": source,
+        "rival": torch.full_like(source, -1) if starts is None else starts.rival,
+        "turn": jobs.salt,
+        "budget": torch.full_like(source, policy.budget)
+        if jobs.effort is None
+        else (jobs.effort * policy.budget).long(),
+        "spread": None if starts is None else starts.spread,
         "gap": problem.goal.decisive(problem.clean, problem.space.everyone)[0][source],
         "clearance": problem.clearance[source],
         "phase": broken * Phase.DONE,
         "marks": broken * NONFINITE,
-        "salt": jobs.salt,
-        "lead_rival": torch.full_like(source, -1) if starts is None else starts.rival,
-        "lead_spread": None if starts is None else starts.spread,
     }
     found = {name: values.cpu().numpy() for name, values in fields.items() if values is not None}
-    if starts is not None and starts.delta is not None:
-        found["given"] = found.get("lead_spread", np.zeros(len(jobs))) == 0
-    return found
+    otherwise = Kind.FIRST if starts is None or starts.delta is None else Kind.GIVEN
+    return found | {"kind": np.where(found.get("spread", np.zeros(len(jobs))) > 0, Kind.RESTART, otherwise)}
 
 
 def _load(
@@ -131,7 +141,7 @@ def _load(
     work.write_rows(lanes, rows)
     work.mask.index_copy_(0, lanes, problem.space.elements(jobs.masks(ids), jobs.source[ids]))
     if starts is not None and starts.delta is not None:
-        work.arrays["lead"].index_copy_(0, lanes, starts.delta(ids))
+        work.arrays["incumbent"].index_copy_(0, lanes, starts.delta(ids))
 
 
 def _beside(tensor: Tensor, values: npt.NDArray[Any]) -> Tensor:

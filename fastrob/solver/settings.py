@@ -1,13 +1,12 @@
 """The solvers that callers choose between."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
 from fastrob.checks import whole_number
-from fastrob.kernels import Start
-from fastrob.solver.policy import Plan, Stage, contrast_plan, search_plan
+from fastrob.solver.policy import Descent, Policy, search_policy
 from fastrob.solver.problem import Problem
 
 MOST_EFFORT = 1000
@@ -15,10 +14,10 @@ MOST_EFFORT = 1000
 
 @dataclass(frozen=True)
 class Search:
-    """The default solver: races the rival classes, polishes the best, and restarts hard rows.
+    """The default solver: descends from x, restarts against other rivals, and refines the best.
 
     Args:
-        effort: trades time for tightness. A row takes about 60 gradients times this.
+        effort: trades time for tightness. A row takes about 60 gradients times this, and a photo 85.
     """
 
     effort: float = 1.0
@@ -27,13 +26,8 @@ class Search:
         if not (isinstance(self.effort, Real) and 0 < self.effort <= MOST_EFFORT):
             raise ValueError(f"effort must be above 0 and at most {MOST_EFFORT}, not {self.effort}")
 
-    def plan(self, problem: Problem, *, warm: bool = False) -> Plan:
-        """A `warm` plan only refines the jobs' starts."""
-        if problem.goal.needs_all:
-            return contrast_plan(self.effort, problem.norm, warm=warm)
-        return search_plan(
-            self.effort, problem.norm, problem.rivals.shape[1], warm=warm, large_image=problem.large_image
-        )
+    def policy(self, problem: Problem) -> Policy:
+        return search_policy(problem, self.effort)
 
 
 @dataclass(frozen=True)
@@ -58,20 +52,13 @@ class BisectionPGD:
             if not 0 < getattr(self, name) < math.inf:
                 raise ValueError(f"{name} must be positive and finite, not {getattr(self, name)}")
 
-    def plan(self, problem: Problem, *, warm: bool = False) -> Plan:
+    def policy(self, problem: Problem) -> Policy:
         if problem.norm != 2:
             raise ValueError(
                 f"BisectionPGD is defined for norm=2 alone; use the default solver for norm={problem.norm:g}"
             )
-        stage = Stage(
-            Start.ORIGIN,
-            steps=self.steps,
-            rate_first=self.step_length,
-            rate_last=self.step_length,
-            noise=self.radius,
-            slack=self.tolerance,
-        )
-        return Plan([stage], bisection=True)
+        trial = Descent(self.steps, self.step_length, self.step_length)
+        return replace(search_policy(problem, 1), first=trial, radius=self.radius, tolerance=self.tolerance)
 
 
 SolverSettings = Search | BisectionPGD

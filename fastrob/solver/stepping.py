@@ -14,7 +14,7 @@ from fastrob.model.model import is_out_of_memory
 from fastrob.solver.graphs import Graphs
 
 if TYPE_CHECKING:
-    from fastrob.solver.policy import Plan
+    from fastrob.solver.policy import Policy
     from fastrob.solver.problem import Problem
 
 _METHODS = {1.0: Method.L1, 2.0: Method.L2, math.inf: Method.LINF}
@@ -24,8 +24,6 @@ MOST_BLIND_STEPS = 8
 _LEAST_GPU_SHARE = 1 / 16
 # On the CPU, looking is free; the batch is refilled once this share of its slots is idle.
 _IDLE_SHARE = 1 / 32
-# Room for the plans of all usual efforts, so that one workspace serves them.
-_LEAST_STAGES = 512
 # Noisy starts read one table of noise at an offset, of which there are a quarter of this many.
 _NOISE_SPARE = 2**14
 # Arrays the size of an input that each slot needs beside the workspace, while rows are loaded and verified.
@@ -40,29 +38,27 @@ class Stepper:
     def __init__(self, device: torch.device) -> None:
         self.graphs = Graphs(device) if device.type == "cuda" else None
 
-    def begin(self, problem: "Problem", plan: "Plan", jobs: int) -> int:
+    def begin(self, problem: "Problem", policy: "Policy", jobs: int) -> int:
         """Sets the workspace up for a search, and returns the most rows of its passes."""
-        model, method = problem.model, Method.BISECTION if plan.bisection else _METHODS[problem.norm]
+        model, method = problem.model, Method.BISECTION if policy.radius else _METHODS[problem.norm]
         if model.no_gradient is not None:
             raise model.no_gradient
-        while not self._fits(method, slots := min(model.chunk, jobs), len(plan.table)):
+        while not self._fits(method, slots := min(model.chunk, jobs)):
             vars(self).pop("work", None)
             if self.graphs is not None:
                 self.graphs.clear()
             try:
-                self.work = _workspace(problem, method, slots, max(_LEAST_STAGES, len(plan.table)))
+                self.work = _workspace(problem, method, slots)
             except (RuntimeError, MemoryError) as error:
                 if slots == 1 or not is_out_of_memory(error):
                     raise
                 model.chunk = slots // 2
-        self.work.write_stages(plan.table)
+        self.work.write_policy(policy.record)
         return slots
 
-    def _fits(self, method: Method, slots: int, stages: int) -> bool:
+    def _fits(self, method: Method, slots: int) -> bool:
         work = vars(self).get("work")
-        return (
-            work is not None and work.method == method and slots <= work.slots and stages <= work.stage_count
-        )
+        return work is not None and work.method == method and slots <= work.slots
 
     def run(
         self,
@@ -82,7 +78,7 @@ class Stepper:
         work.queued[:width].copy_(torch.from_numpy(seats[width:]), non_blocking=True)
         work.seat(width)
         if self.graphs is not None:
-            # Looking would stall the GPU, so it runs blind. No row leaves its stage later than `steps_left`.
+            # Looking would stall the GPU, so it runs blind. Some descent has `steps_left` to go.
             for _ in range(min(max(steps_left, 1), MOST_BLIND_STEPS)):
                 self.graphs.run(width, partial(self.step, problem, width))
             return
@@ -106,7 +102,7 @@ class Stepper:
         return -(-rows // unit) * unit
 
 
-def _workspace(problem: "Problem", method: Method, slots: int, stage_count: int) -> Workspace:
+def _workspace(problem: "Problem", method: Method, slots: int) -> Workspace:
     space, n = problem.space, problem.space.x.shape[1]
     work = Workspace(
         x=space.x,
@@ -119,7 +115,6 @@ def _workspace(problem: "Problem", method: Method, slots: int, stage_count: int)
         margin_count=problem.goal.classes,
         lanes=2 * slots,
         slots=slots,
-        stage_count=stage_count,
         needs_all=problem.goal.needs_all,
     )
     space.x.new_empty(_PASSING_ARRAYS * slots, n)  # Runs out of memory now, when the batch can still shrink.

@@ -14,7 +14,7 @@ from fastrob.criteria import ROBUSTNESS_CRITERIA
 from fastrob.criteria.ranking import checked_fractions
 from fastrob.criteria.removal import Reference
 from fastrob.model.modules import weights_of
-from fastrob.solver import Problem
+from fastrob.solver import Problem, Search
 from fastrob.study.contenders import Foreign, Precomputed
 from fastrob.study.folder import FORMAT
 from fastrob.study.identity import described, digest, model_sketch, noise_share, sketch
@@ -51,7 +51,7 @@ def manifest_of(study: Study, runner: Runner) -> dict[str, Any]:
         **vars(study.judge),
         "criteria": study.criteria,
         "solver": {
-            name: study.judge.solver_for(name) for name in study.criteria if name in ROBUSTNESS_CRITERIA
+            name: study.judge.solver or Search() for name in study.criteria if name in ROBUSTNESS_CRITERIA
         },
         "norm": problem.norm,
         "contrast": runner.question["contrast"],

@@ -7,6 +7,7 @@ from core_cases import NORMS, linear, linear_optimum, mlp, seeded
 
 import fastrob as fr
 from fastrob.criteria import evaluate_together
+from fastrob.demo import assets
 
 PERCENTS = np.arange(5, 50, 5)
 
@@ -142,3 +143,15 @@ def test_a_wholly_frozen_input_is_refused_rather_than_given_a_perfect_score():
     batch = fr.Batch(x, frozen=torch.tensor([[False], [True]]))
     with pytest.raises(ValueError, match="input 1 is wholly frozen"):
         fr.evaluate(fr.Classifier(linear(40, 3), bounds=(0, 1)), batch, scores)
+
+
+def test_the_judge_spends_most_on_the_ranking_that_blocks_flips_and_matches_a_search_of_every_mask(device):
+    classifier, x = fr.Classifier(assets.network().to(device), bounds=(0, 1)), assets.digits(2)[0].to(device)
+    blocking, spent = fr.explain(classifier, x, criterion="sufficiency", budget=600), []
+    for explanation in (fr.explain(classifier, x, "random"), blocking):
+        curve = fr.evaluate(classifier, x, explanation, "sufficiency")
+        masks = explanation.ranks().flatten(1)[:, None] >= curve.counts[..., None]
+        each = fr.robustness(classifier, x, masks.view(2, 9, 1, 28, 28), solver=fr.Search(3)).epsilon
+        assert curve.values.sum() <= 1.02 * each.minimum(curve.cap[:, None]).sum()
+        spent.append(curve.gradients.float().mean())
+    assert spent[0] < 700 and spent[1] > 2 * spent[0]

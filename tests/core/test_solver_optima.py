@@ -142,3 +142,60 @@ def test_a_rival_from_far_behind_is_found_on_a_large_image(device):
     found = fr.robustness(fr.Classifier(model, bounds=None), x)
     assert found.adversarial_label == 39
     assert_near(found.epsilon, [float(6 / (4 * weight[0].norm()))], 2e-3)
+
+
+@pytest.mark.parametrize("classes", [100, 1000])
+def test_a_small_mask_finds_the_one_class_in_reach_among_many(device, classes):
+    # Nearest-prototype logits: the classes that a mask can reach are seldom the likeliest.
+    model, prototypes = linear(64, classes), torch.rand(classes, 64, generator=seeded(0))
+    model.weight.data, model.bias.data = prototypes, -prototypes.square().sum(1) / 2
+    x = (prototypes[:40] + 0.25 * torch.randn(40, 64, generator=seeded(1))).clamp(0, 1)
+    mask, label = torch.rand(40, 64, generator=seeded(2)).argsort(1) < 10, model(x).argmax(1)
+    # In L1 each rival's optimum spends the steepest elements first.
+    slope = (prototypes - prototypes[label, None]).double() * mask[:, None]
+    gap = (model(x).amax(1, keepdim=True) - model(x)).detach().double()
+    steepness, order = slope.abs().sort(2, descending=True)
+    room = torch.where(slope > 0, 1 - x[:, None], x[:, None]).gather(2, order)
+    left = gap[..., None] - ((steepness * room).cumsum(2) - steepness * room)
+    cost = (left.clamp(min=0) / steepness).nan_to_num(0, 0).minimum(room).sum(2)
+    exact = cost.where((steepness * room).sum(2) > gap, math.inf).amin(1)
+    found = fr.robustness(fr.Classifier(model.to(device), bounds=(0, 1)), x.to(device), mask, norm=1)
+    assert_near(found.epsilon, exact.tolist(), 0.01)
+
+
+@pytest.mark.parametrize("bounds", [None, (-20, 20)])
+@pytest.mark.parametrize("free", [1, 2])
+def test_one_or_two_free_elements_find_a_flip_against_the_gradient(device, bounds, free):
+    def model(x):
+        # The margin falls to the right, and levels off; the only flips lie within 0.5 of -3 on each element.
+        well = 3 * (0.5**2 * free - (x[:, :free] + 3).square().sum(1)).clamp(min=-0.1)
+        return torch.stack(
+            [torch.zeros_like(well), well + 0.1 * x[:, :free].sum(1).clamp(min=-1).tanh().relu()], 1
+        )
+
+    mask = torch.arange(4) < free
+    found = fr.robustness(fr.Classifier(model, bounds=bounds), torch.full((1, 4), 0.5, device=device), mask)
+    assert_near(found.epsilon, [3 * free**0.5], 0.01)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_more_effort_never_gives_a_larger_epsilon(device, norm):
+    classifier = fr.Classifier(trained_mlp().to(device), bounds=(0, 1))
+    x, mask = case(device, rows=32, n=20, seed=2)
+    found = torch.stack(
+        [fr.robustness(classifier, x, mask, norm=norm, solver=fr.Search(e)).epsilon for e in (0.3, 1, 1.5, 4)]
+    )
+    assert (found[1:] <= found[:-1] * (1 + 1e-3)).all()
+    assert (found[-1] < 0.99 * found[0]).any()
+
+
+def test_a_rough_network_on_a_large_image_is_solved_as_well_as_by_a_long_search(device):
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(3, 8, 8, 8), torch.nn.ReLU(), torch.nn.Conv2d(8, 8, 3), torch.nn.ReLU()]
+    model = torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(8 * 9 * 9, 50)).to(device)
+    classifier, x = (
+        fr.Classifier(model, bounds=(0, 1)),
+        torch.rand(3, 3, 88, 88, generator=seeded(0)).to(device),
+    )
+    found, long = (fr.robustness(classifier, x, solver=fr.Search(effort)) for effort in (1, 6))
+    assert found.gradients.max() <= 100 and (found.epsilon <= 1.03 * long.epsilon).all()

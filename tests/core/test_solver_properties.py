@@ -3,9 +3,7 @@ import torch
 from core_cases import NORMS, RowByRow, linear, mlp, seeded
 
 import fastrob as fr
-from fastrob.kernels import Start
 from fastrob.solver.goals import Flip
-from fastrob.solver.policy import Stage
 from fastrob.solver.stepping import MOST_BLIND_STEPS
 from tests.twin import Twin, answer, seated_workspace
 
@@ -91,7 +89,7 @@ def test_the_fused_step_matches_its_plain_torch_twin(device, n):
     x, mask = inputs(device, rows=6, n=n)
     x, noise = x.double(), torch.randn(n, generator=seeded(1)).to(device, torch.float64)
     label, rival = model(x).topk(2).indices.split(1, 1)
-    work = seated_workspace(x, mask, rival, 2, Stage(Start.ORIGIN, 100, 0.3, 0.3, 0.25), noise)
+    work = seated_workspace(x, mask, rival, 2, 0.3, 0.25, noise)
     twin = Twin(x, mask, rival, 0.3, 0.25, passes=30)
     for _ in range(6):
         found = answer(model, Flip(label[:, 0], 2), work.point, work.weights)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastrob.kernels import STAGE, Method, Workspace, _native, backend_for, backends, diagnose, diagnosis
+from fastrob.kernels import POLICY, Method, Workspace, _native, backend_for, backends, diagnose, diagnosis
 from fastrob.kernels.geometry import geometry_for
 
 
@@ -144,10 +144,10 @@ def test_a_step_refuses_what_does_not_fit(margins, gradient, message):
         workspace().step(margins, gradient)
 
 
-@pytest.mark.parametrize("stages", [np.zeros(0, STAGE), np.zeros(2, STAGE), np.zeros(1)])
-def test_a_table_of_stages_must_fit(stages):
-    with pytest.raises(ValueError, match="stages"):
-        workspace().write_stages(stages)
+@pytest.mark.parametrize("policy", [np.zeros(0, POLICY), np.zeros(2, POLICY), np.zeros(1)])
+def test_a_policy_must_be_one_record(policy):
+    with pytest.raises(ValueError, match="policy"):
+        workspace().write_policy(policy)
 
 
 def test_strided_and_unaligned_arrays_are_copied():

@@ -32,7 +32,7 @@ def complete(known: Incumbents, jobs: Tensor, rows: Tensor, settings: SolverSett
 
     fine = known.problem.around(known.points(jobs, rows), known.source[jobs])
     each = Jobs(fine.space.everyone, lambda ids: masks[ids])
-    found = Found.joined(list(search(fine, each, None, settings.plan(fine))))
+    found = Found.joined(list(search(fine, each, None, settings.policy(fine))))
     known.gradients.index_add_(0, jobs[found.ids], found.gradients)
     flipped = found.status == Status.UNVERIFIED
     _round(known, jobs[found.ids[flipped]], lattice.values(found.witness[flipped].double()))

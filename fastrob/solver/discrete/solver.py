@@ -26,16 +26,10 @@ _MOST_BLOCK = 2048
 class DiscreteSolver(ContinuousSolver):
     """Its prices are those of the relaxation, in which a tenth of a switch of category looks cheap."""
 
-    def solve(self, jobs: Jobs) -> Iterator[Solved]:
-        return self._search(jobs, None)
-
-    def refine(self, jobs: Jobs, starts: Starts) -> Iterator[Solved]:
-        return self._search(jobs, starts)
-
-    def _search(self, jobs: Jobs, starts: Starts | None) -> Iterator[Solved]:
+    def solve(self, jobs: Jobs, starts: Starts | None = None) -> Iterator[Solved]:
         problem, settings, space = self.problem, self.settings, self.problem.space
         lattice = Lattice(problem.classifier.variables or (), space.device)
-        settings.plan(problem)  # Refuses a norm that the solver does not have, even if no column is fine.
+        settings.policy(problem)  # Refuses a norm that the solver does not have, even if no column is fine.
         effort = getattr(settings, "effort", 1.0)
         width, solved = max(2, math.ceil(_WIDTH * effort)), math.ceil(_SOLVED * effort)
         rivals = min(math.ceil(_RIVALS * effort), problem.rivals.shape[1])
@@ -49,6 +43,7 @@ class DiscreteSolver(ContinuousSolver):
             if starts is not None and starts.delta is not None:
                 points = space.x[known.source[asked]] + starts.delta(ids[asked]) * space.scale
                 _begin_at(known, asked, points, settings)
+            asked = asked if jobs.effort is None else asked[jobs.effort[ids[asked]] > 0]
             complete(known, asked, known.origin[asked], settings)
             misled = _try_coarse_moves(known, asked, Beam(known, width, wary=False), solved, rivals, settings)
             doubted = (

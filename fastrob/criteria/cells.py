@@ -1,0 +1,93 @@
+"""The best witness so far for every ranking, input and grid point of a block."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastrob.solver import Jobs, Problem, Solver, Starts
+
+# A witness is worth handing on once it has gained this share.
+_NEWS = 0.005
+
+
+class Cells:
+    """A cell is one ranking of one input at one grid point. The last cells are the inputs with no mask.
+
+    Attributes:
+        grid: (curves, G) the cells of each ranking and input, from the narrowest mask to the widest.
+        distinct: (curves, G) False where a short input repeats the mask before.
+        share: (curves, G) of the features that are free.
+        unmasked: (curves,) the cell of each curve's input with no mask.
+    """
+
+    def __init__(
+        self, problem: Problem, owners: Tensor, ranks: Tensor, counts: Tensor, frees_top: bool
+    ) -> None:
+        self._problem, self._ranks, self._counts, self._frees_top = problem, ranks, counts, frees_top
+        (methods, inputs, features), points = ranks.shape, counts.shape[1]
+        cells, local = (
+            torch.arange(size, device=counts.device) for size in (methods * counts.numel(), inputs)
+        )
+        self._curve = torch.cat([cells // points, local])
+        self._count = torch.cat(
+            [counts.flatten().repeat(methods), torch.full_like(local, features * frees_top)]
+        )
+        self._source = owners[self._curve % inputs]
+        self._witness = problem.space.x[self._source]
+        self._rival, self._gradients = torch.full_like(self._curve, -1), torch.zeros_like(self._curve)
+        self.epsilon = self._witness.new_full(self._curve.shape, math.inf)
+
+        self.grid = cells.view(-1, points) if frees_top else cells.view(-1, points).flip(1)
+        self.unmasked, count = len(cells) + local.repeat(methods), self._count[self.grid]
+        self.distinct = count.diff(dim=1, prepend=count[:, :1] - 1) != 0
+        top = count / problem.space.counted[owners].sum(1, keepdim=True).repeat(methods, 1)
+        self.share = top if frees_top else 1 - top
+
+    def improve(
+        self, solver: Solver, cells: Tensor, effort: Tensor, salt: Tensor, givers: Tensor | None = None
+    ) -> Tensor:
+        """Solves `cells`, from the witnesses of `givers` or afresh. Flags each cell that gained."""
+        ranks, before, space, starts = (
+            self._ranks.flatten(0, 1),
+            self.epsilon.clone(),
+            self._problem.space,
+            None,
+        )
+
+        def masks(ids: Tensor) -> Tensor:
+            return (ranks[self._curve[cells[ids]]] < self._count[cells[ids], None]) == self._frees_top
+
+        if givers is not None:
+            delta = (self._witness[givers] - space.x[self._source[givers]]) / space.scale
+            starts = Starts(self._rival[givers], delta.__getitem__)
+        for solved in solver.solve(Jobs(self._source[cells], masks, salt, effort), starts):
+            done = cells[solved.ids]
+            self._gradients.index_add_(0, done, solved.gradients)
+            self.epsilon.scatter_reduce_(0, done, solved.epsilon, "amin")
+            # A cell can finish twice in one batch; of equally good answers the last is kept, whole.
+            best = (solved.epsilon == self.epsilon[done]).nonzero()[:, 0]
+            winner = torch.full_like(self._rival, -1).scatter_reduce_(0, done[best], best, "amax")
+            rows = winner[winner >= 0]
+            self._witness[done[rows]], self._rival[done[rows]] = solved.witness[rows], solved.rival[rows]
+        return self.epsilon < before * (1 - _NEWS)
+
+    def gradients(self) -> Tensor:
+        """(M, B) with those of the unmasked search split among the rankings."""
+        spent = self._gradients[self.grid].sum(1) + self._gradients[self.unmasked] // len(self._ranks)
+        return spent.view(self._ranks.shape[:2])
+
+    def least(self) -> Tensor:
+        """(M, B, G) each cell's least epsilon over the witnesses that its mask allows, from any ranking."""
+        space, (methods, inputs, features) = self._problem.space, self._ranks.shape
+        source, witness, epsilon = (one[:-inputs] for one in (self._source, self._witness, self.epsilon))
+        moved = space.pool((witness != space.x[source]).float(), source, "amax") > 0
+        moved, epsilon = moved.view(methods, inputs, -1, features), epsilon.view(methods, inputs, -1, 1)
+        least = []
+        for ranks in self._ranks.int()[:, :, None]:
+            if self._frees_top:
+                allowed = ranks.where(moved, -1).amax(3, keepdim=True) < self._counts[:, None]
+            else:
+                allowed = ranks.where(moved, features).amin(3, keepdim=True) >= self._counts[:, None]
+            least.append(epsilon.where(allowed, math.inf).amin((0, 2)))
+        return torch.stack(least)
