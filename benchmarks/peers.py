@@ -31,6 +31,8 @@ PDPGD_SETTINGS = {
 # The first radius that APGD's bisection tries; it searches up to twice that.
 APGD_RADIUS = {"digits": {1: 50, 2: 5, math.inf: 0.5}, "photos": {1: 1000, 2: 10, math.inf: 0.05}}
 APGD_BISECTIONS = 13
+# Targeted APGD spends the whole budget on each of this many likeliest rivals.
+APGD_RIVALS = 3
 # DeepFool takes a gradient per class, so it looks at the likeliest classes only.
 DEEPFOOL_CLASSES = 10
 
@@ -107,11 +109,24 @@ def _pdpgd(p: _Problem, steps: int) -> Tensor:
 
 
 def _apgd(p: _Problem, steps: int) -> Tensor:
-    # One untargeted run per radius, which keeps every row in the batch. The authors' run per rival class
-    # would cost nine times the budget.
     iterations = max(steps // APGD_BISECTIONS - 1, 5)
     settings = {"binary_search_steps": APGD_BISECTIONS, "n_iter": iterations, "use_large_reps": p.norm == 1}
     return minimal_apgd(p, p.x, p.classes, p.norm, APGD_RADIUS[p.kind][p.norm], **settings)
+
+
+def _targeted_apgd(p: _Problem, steps: int) -> Tensor:
+    """The library's own bisection drops rows from the batch as they flip, and so would lose their masks."""
+    rivals = p(p.x).argsort(dim=1, descending=True, stable=True)[:, 1 : 1 + APGD_RIVALS]
+    below = p.x.new_zeros(len(p.x))
+    above, best = below + 2 * APGD_RADIUS[p.kind][p.norm], p.x.clone()
+    for _ in range(APGD_BISECTIONS):
+        radius = (below + above) / 2
+        for rival in rivals.T:
+            found = attacks.apgd(p, p.x, rival, radius, p.norm, True, max(steps // APGD_BISECTIONS - 1, 5))
+            flipped = p(found).argmax(1) != p.classes
+            best[flipped], above = found[flipped], radius.where(flipped, above)
+        below = below.where(above == radius, radius)
+    return best
 
 
 def _superdeepfool(p: _Problem, steps: int) -> Tensor:
@@ -161,10 +176,14 @@ _PEERS = {
     "pdpgd": _Peer(_pdpgd),
     # minimal_apgd accepts `targeted`, but its bisection then takes missing the target for success.
     "apgd": _Peer(_apgd, targeted=False),
+    "apgd-t": _Peer(_targeted_apgd, norms=(math.inf,), targeted=False),
     "superdeepfool": _Peer(_superdeepfool, norms=(2,), targeted=False),
     "foolbox-ddn": _Peer(_foolbox_ddn, norms=(2,)),
     "foolbox-fmn": _Peer(_foolbox_fmn),
 }
+
+
+ALL = tuple(_PEERS)
 
 
 def names(norm: float, *, targeted: bool = False) -> list[str]:

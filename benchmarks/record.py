@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+import fastrob
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -40,7 +42,8 @@ def provenance(device: str = "cpu", data: Mapping[Path, str] | None = None) -> s
     """The running command and the hardware. `data` has a placeholder for each path of the caller's."""
     module = sys.modules["__main__"].__spec__.name
     words = [(data or {}).get(Path(word), word) for word in sys.argv[1:] if word != "--publish"]
-    return f"`{shlex.join(['python', '-m', module, *words])}` on {hardware(device)}."
+    command = shlex.join(["python", "-m", module, *words])
+    return f"`{command}` with fastrob {fastrob.__version__}, on {hardware(device)}."
 
 
 def report(name: str, markdown: str, publish: bool) -> None:

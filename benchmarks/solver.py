@@ -1,5 +1,6 @@
 """The default solver against peers, the paper's solver and exact optima, on held-out models and inputs."""
 
+import argparse
 import math
 import time
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from benchmarks import exact, peers, record, zoo
 
 NORMS = {2.0: "L2", math.inf: "L∞", 1.0: "L1"}
 DIGIT_MODELS = ("cnn", "mlp", "adversarial", "interval")
+PHOTO_ROWS = {"mobilenet": 24, "resnet18": 8, "vit": 8}
 EFFORTS = (0.3, 1, 4)
 # The share of the rows that gets one of Greedy-AS's own sufficiency masks.
 GREEDY_SHARE = 0.25
@@ -24,6 +26,7 @@ HEADER = (
     "mean epsilon",
     "best peer",
     "ratio",
+    "worst row",
     "gradients",
     "speed-up",
     "missed",
@@ -64,7 +67,10 @@ def ours(model: nn.Module, x: Tensor, mask: Tensor, norm: float, solver: fr.Sear
 
 
 def mixed_masks(model: nn.Module, x: Tensor, budget: int) -> Tensor:
-    """Top-K, complements and random masks, and for the last rows all but Greedy-AS's top 10 to 30 %."""
+    """Top-K, complements and random masks, and for the last rows all but Greedy-AS's top 10 to 30 %.
+
+    Every other photo has no mask.
+    """
     masks = zoo.masks(model, x, seed=1).clone()
     count = math.ceil(GREEDY_SHARE * len(x))
     pixels = torch.arange(x[0, 0].numel()).view(x.shape[2:])
@@ -72,20 +78,20 @@ def mixed_masks(model: nn.Module, x: Tensor, budget: int) -> Tensor:
     ranks = fr.explain(classifier, x[-count:], criterion="sufficiency", budget=budget).ranks()
     shares = 0.1 + 0.1 * (torch.arange(count) % 3)
     masks[-count:] = (ranks >= shares[:, None] * pixels.numel()).view(count, 1, *pixels.shape)
+    masks[::2] |= x.shape[1] > 1
     return masks
 
 
-def contests(
-    name: str, model: nn.Module, x: Tensor, steps: int, budget: int, norms: list[float]
-) -> list[Contest]:
+def contests(name: str, model: nn.Module, x: Tensor, args: argparse.Namespace) -> list[Contest]:
+    steps, budget, efforts = (1000, 3000, EFFORTS) if name in DIGIT_MODELS else (300, 400, (1,))
     mask, done = mixed_masks(model, x, budget), []
-    for norm in norms:
-        ours(model, x, mask, norm, fr.Search(EFFORTS[0]))  # Warms up the model's libraries.
+    for norm in args.norms:
+        ours(model, x[:2], mask[:2], norm, fr.Search(0.1))  # Warms up the model's libraries.
         rivals = {}
-        for peer in peers.names(norm):
+        for peer in (one for one in peers.names(norm) if one in args.peers):
             outcome = peers.run(peer, model, x, mask, norm, steps=steps)
             rivals[peer] = Run(outcome.epsilon, float(outcome.gradients.float().mean()), outcome.seconds)
-        runs = {effort: ours(model, x, mask, norm, fr.Search(effort)) for effort in EFFORTS}
+        runs = {effort: ours(model, x, mask, norm, fr.Search(effort)) for effort in efforts}
         done.append(Contest(name, norm, runs, rivals))
         print(*summary(done[-1]), flush=True)
     return done
@@ -100,6 +106,7 @@ def summary(contest: Contest) -> list[object]:
         f"{contest.mean(default):.4g}",
         f"{name} {contest.mean(best):.4g}",
         f"**{contest.mean(default) / contest.mean(best):.3f}**",
+        f"{(default.epsilon / best.epsilon)[default.epsilon.isfinite()].max():.2f}",
         f"{default.gradients:.0f}",
         f"**{best.seconds / default.seconds:.0f}x**",
         contest.missed(default),
@@ -108,7 +115,7 @@ def summary(contest: Contest) -> list[object]:
 
 
 def every_peer(results: list[Contest]) -> str:
-    names = peers.names(2)
+    names = [name for name in peers.ALL if any(name in contest.peers for contest in results)]
     rows = []
     for contest in results:
         cells = []
@@ -131,8 +138,10 @@ def plot(results: list[Contest], publish: bool) -> None:
         points = [(run.seconds, contest.mean(run) / unit) for run in contest.ours.values()]
         axes.plot(*zip(*points, strict=True), "ko-", label=f"fastrob, effort {', '.join(map(str, EFFORTS))}")
         for name, run in contest.peers.items():
-            place = peers.names(2).index(name)
-            axes.plot(run.seconds, contest.mean(run) / unit, "sD^vPX<>"[place], color=f"C{place}", label=name)
+            place = peers.ALL.index(name)
+            axes.plot(
+                run.seconds, contest.mean(run) / unit, "sD^vP*X<>"[place], color=f"C{place}", label=name
+            )
         axes.set(xscale="log", title=f"{contest.model}, {NORMS[contest.norm]}")
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
     figure.supxlabel("seconds")
@@ -183,33 +192,34 @@ def against_optima(rows: int) -> str:
 
 def main() -> None:
     parser = record.parser(__doc__)
-    parser.add_argument("--photos", type=Path, help="a folder of photos for ResNet-18, left out without it")
-    parser.add_argument("--no-digits", action="store_true")
+    parser.add_argument("--photos", type=Path, help="a folder of photos, to run on in place of digits")
+    parser.add_argument("--photo-models", nargs="+", choices=PHOTO_ROWS, default=list(PHOTO_ROWS))
+    parser.add_argument("--peers", nargs="+", choices=peers.ALL, default=peers.ALL)
     parser.add_argument("--norms", type=float, nargs="+", choices=NORMS, default=list(NORMS))
     parser.add_argument("--rows", type=int, default=40, help="digits for each model")
-    parser.add_argument("--photo-rows", type=int, default=3)
     parser.add_argument("--exact-rows", type=int, default=18)
     args = parser.parse_args()
 
-    def report(block: str, text: str) -> None:
+    def report(block: str, *parts: str) -> None:
+        text = "\n\n".join([*parts, record.provenance(data={args.photos: "PHOTOS"})])
         record.report(f"solver-{block}", text, args.publish)
 
-    def report_contests(block: str, results: list[Contest], size: str) -> None:
-        summaries = record.table(HEADER, map(summary, results))
-        report(block, f"{summaries}\n\n{every_peer(results)}\n\n{size}; {record.hardware()}.")
-
-    if not args.no_digits:
+    results = []
+    if args.photos:
+        for name in args.photo_models:
+            results += contests(
+                name, zoo.photo_model(name), zoo.photos(args.photos, "report", PHOTO_ROWS[name]), args
+            )
+        block = "photos" + "-l2" * (args.norms == [2])
+        sizes = "Photos: " + ", ".join(f"{PHOTO_ROWS[name]} for {name}" for name in args.photo_models) + "."
+    else:
         report("bisection", against_bisection(BISECTION_ROWS))
         report("exact", against_optima(args.exact_rows))
-        results, x = [], zoo.digits("report", args.rows)[0]
         for name in DIGIT_MODELS:
-            results += contests(name, zoo.network(name, "report"), x, 1000, 3000, args.norms)
-        report_contests("digits", results, f"{args.rows} digits a model")
+            results += contests(name, zoo.network(name, "report"), zoo.digits("report", args.rows)[0], args)
         plot(results, args.publish)
-    if args.photos:
-        photos = zoo.photos(args.photos, "report", args.photo_rows)
-        results = contests("resnet18", zoo.resnet18(), photos, 300, 400, args.norms)
-        report_contests("photos", results, f"{args.photo_rows} photos")
+        block, sizes = "digits", f"{args.rows} digits a model."
+    report(block, record.table(HEADER, map(summary, results)), every_peer(results), sizes)
 
 
 if __name__ == "__main__":

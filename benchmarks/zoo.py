@@ -14,7 +14,11 @@ from benchmarks import train
 from fastrob.demo import assets
 
 NAMES = tuple(train.RECIPES)
-RESNET = "resnet18.a1_in1k"
+PHOTO_MODELS = {
+    "mobilenet": "mobilenetv3_small_100.lamb_in1k",
+    "resnet18": "resnet18.a1_in1k",
+    "vit": "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+}
 TOP_SHARES = (0.10, 0.45)
 RANDOM_SHARES = (0.20, 0.60)
 
@@ -44,11 +48,11 @@ class _Normalize(nn.Module):
         return (x - self.mean) / self.std
 
 
-def resnet18() -> nn.Module:
-    """timm's ImageNet ResNet-18, with its normalisation inside."""
+def photo_model(name: str) -> nn.Module:
+    """One of PHOTO_MODELS from timm, with its normalisation inside."""
     import timm
 
-    model = timm.create_model(RESNET, pretrained=True)
+    model = timm.create_model(PHOTO_MODELS[name], pretrained=True)
     normalize = _Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
     return nn.Sequential(normalize, model).eval().requires_grad_(False)
 
@@ -67,7 +71,9 @@ def photos(folder: str | Path, split: str, count: int) -> Tensor:
     paths = paths[train.SEEDS[split] :: 2]
     if not 1 <= count <= len(paths):
         raise ValueError(f"count is {count}, but the {split} half of {folder} has {len(paths)} photos")
-    config = timm.data.resolve_data_config(pretrained_cfg=timm.get_pretrained_cfg(RESNET).to_dict())
+    config = timm.data.resolve_data_config(
+        pretrained_cfg=timm.get_pretrained_cfg(PHOTO_MODELS["resnet18"]).to_dict()
+    )
     transform = timm.data.create_transform(**config | {"mean": (0, 0, 0), "std": (1, 1, 1)})
     return torch.stack([transform(Image.open(path).convert("RGB")) for path in paths[:count]])
 

@@ -43,7 +43,7 @@ def _best(runs: list[Found]) -> Found:
 def main() -> None:
     parser = common.parser(__doc__, digits=10)
     parser.add_argument("--steps", type=int, default=1000, help="of each peer (default: %(default)s)")
-    parser.add_argument("--effort", type=float, default=50, help="of the long search (default: %(default)s)")
+    parser.add_argument("--effort", type=float, default=6, help="of the long search (default: %(default)s)")
     arguments = parser.parse_args()
     experiment = common.Experiment(arguments)
     ranks = experiment.ranks(experiment.greedy_as["sufficiency"])
@@ -54,7 +54,7 @@ def main() -> None:
     steps, effort = arguments.steps, arguments.effort
     found = {
         "`evaluate`, by default": _of_curve(default),
-        "`evaluate`, `Search(effort=1)`": _of_curve(fr.evaluate(*judged, solver=fr.Search())),
+        "`evaluate`, `Search(effort=0.25)`": _of_curve(fr.evaluate(*judged, solver=fr.Search(0.25))),
         f"`evaluate`, `Search(effort={effort:g})`, another seed": _of_curve(
             fr.evaluate(*judged, solver=fr.Search(effort), seed=1)
         ),
