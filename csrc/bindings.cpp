@@ -85,8 +85,8 @@ void run_cuda(const py::array& record, Grid grid, int device, Size stream) {
 template <class T>
 py::dtype row_dtype() {
   PYBIND11_NUMPY_DTYPE(Row<T>, source, kind, rival, turn, budget, spread, gap, clearance, phase, marks, step,
-                       gradients, round, repeats, checks, incumbent_rival, movable, span, best, estimate, stretch, before,
-                       incumbent_margin, forecast, aim, miss, push, radius, below, above);
+                       gradients, round, repeats, checks, incumbent_rival, movable, span, best, estimate, stretch,
+                       before, incumbent_margin, forecast, aim, miss, push, radius, below, above);
   return py::dtype::of<Row<T>>();
 }
 

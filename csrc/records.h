@@ -18,15 +18,15 @@ enum Kind : int {
   kKinds,
 };
 enum Mark : int {
-  kNonfinite = 1,  // the model has returned NaN or infinity
-  kNonlinear = 2,  // the margin has shown that it is not linear
-  kExact = 4,      // the last move solved the linearised problem exactly
-  kNoHistory = 8,  // the next gradient replaces the running mean
-  kUnrefined = 16,  // the incumbent is new, or its last refinement still gained
-  kGaining = 32,    // the latter
-  kBlended = 64,    // the gradient is that of the nearest margins, and not of one rival's
+  kNonfinite = 1,    // the model has returned NaN or infinity
+  kNonlinear = 2,    // the margin has shown that it is not linear
+  kExact = 4,        // the last move solved the linearised problem exactly
+  kNoHistory = 8,    // the next gradient replaces the running mean
+  kUnrefined = 16,   // the incumbent is new, or its last refinement still gained
+  kGaining = 32,     // the last refinement still gained
+  kBlended = 64,     // the gradient is that of the nearest margins, and not of one rival's
   kUnbounded = 128,  // some element has no bound
-  kFlipped = 256,   // bisection: this trial has flipped
+  kFlipped = 256,    // bisection: this trial has flipped
 };
 
 struct Descent {

@@ -14,6 +14,7 @@ constexpr float kSameOptimum = 0.02f;
 constexpr float kNearlyFlipped = 0.15f;
 // A row with no witness may spend this many times its gradients.
 constexpr float kPersistence = 2;
+// A late descent is at most this many times as long as an early one.
 constexpr float kMostStretch = 6;
 // Restarts from far away that a margin must stay linear through, and the rivals that other restarts take in turn.
 constexpr int kLinearityChecks = 3, kRivalsInTurn = 16;
@@ -75,20 +76,29 @@ struct Search {
     here.mean_slope > 0 ? advance(here, margin) : retreat();
   }
 
+  // Notes what the descent that has just ended tells about the incumbent.
+  FASTROB_FN void review() {
+    auto& row = lane.row;
+    if (row.kind == kRestart) {
+      row.repeats = magnitude(row.forecast - row.before) < kSameOptimum * row.before ? row.repeats + 1 : 0;
+    } else if (row.kind == kRefine) {
+      lane.mark(kUnrefined, row.estimate < row.before * (1 - policy().worthwhile));
+      lane.mark(kGaining, lane.is(kUnrefined) && row.before < out_of_reach());
+    } else if (row.kind == kGiven && row.best <= row.estimate * kFinished) {
+      lane.mark(kUnrefined, false);
+    } else if (row.kind == kFinish) {  // An incumbent that has not kept its promise no longer keeps others out.
+      row.estimate = greater(row.estimate, lesser(row.best, out_of_reach() * T(1e10)));
+    }
+  }
+
   // Chooses what follows a descent. It never looks ahead at the budget, so a larger one only adds descents at the
   // end. Returns true if it resumes the incumbent, whose gradient is known, so that a move can follow at once.
   FASTROB_FN bool next() {
     auto& row = lane.row;
     const Policy& rules = policy();
-    if (row.kind == kRestart) row.repeats = magnitude(row.forecast - row.before) < kSameOptimum * row.before ? row.repeats + 1 : 0;
-    if (row.kind == kRefine) lane.mark(kUnrefined, row.estimate < row.before * (1 - rules.worthwhile));
-    if (row.kind == kRefine) lane.mark(kGaining, lane.is(kUnrefined) && row.before < out_of_reach());
-    if (row.kind == kGiven && row.best <= row.estimate * kFinished) lane.mark(kUnrefined, false);
-    if (row.kind == kFinish) {  // An incumbent that has not kept its promise no longer keeps others out.
-      row.estimate = greater(row.estimate, lesser(row.best, out_of_reach() * T(1e10)));
-    } else if (row.estimate < out_of_reach() && row.best > row.estimate * kFinished) {
-      if (lane.is(kNonlinear) && rules.descents[kFinish].steps > 0) return start(kFinish);
-    }
+    review();
+    const bool unfinished = row.kind != kFinish && row.estimate < out_of_reach() && row.best > row.estimate * kFinished;
+    if (unfinished && lane.is(kNonlinear) && rules.descents[kFinish].steps > 0) return start(kFinish);
     if (row.budget <= 0) return stop();
     if (!lane.is(kNonlinear) && row.checks >= kLinearityChecks) {
       // A linear margin has one optimum for each rival, and the gradient at x tells how far it is at least.
@@ -182,7 +192,8 @@ struct Search {
   // linearised excess, up to 3 %, and any other is charged more than its linearised distance.
   FASTROB_FN T estimate(const Survey<T>& here, T margin) const {
     if (margin <= 0) return here.norm * greater(1 + margin / 2 / greater(here.fall, -margin), T(0.97));
-    if (margin >= here.reserve || here.fall <= 0) return out_of_reach() * clip(margin / lane.row.clearance, T(1), T(1e9));
+    if (margin >= here.reserve || here.fall <= 0)
+      return out_of_reach() * clip(margin / lane.row.clearance, T(1), T(1e9));
     const T further = margin * greater(here.norm / here.fall, 1 / here.steepness);
     return lesser((here.norm + policy().caution * further) / root(1 - margin / here.reserve), out_of_reach());
   }
@@ -213,7 +224,8 @@ struct Search {
     if (row.kind == kFinish || (row.kind == kGiven && row.step == 1 && row.budget > 0)) return !flipped;
     // On a linear margin an exact move ends at the optimum, or at the end of the box.
     if (here.linear) return !(lane.is(kExact) && (flipped || margin > here.reserve));
-    if (row.step == 1) return !(row.checks > kLinearityChecks && row.kind == kFirst) || (margin < here.reserve && margin < row.best * here.steepness);
+    const bool screening = row.kind == kFirst && row.checks > kLinearityChecks;
+    if (row.step == 1) return !screening || (margin < here.reserve && margin < row.best * here.steepness);
     if (row.kind != kRestart || row.budget <= 0) return true;
     // A restart is given up once it is too far behind, or has slowed too much to catch up.
     const T hope = row.forecast - policy().patience * row.stretch * magnitude(row.forecast - last);
@@ -233,7 +245,8 @@ struct Search {
     const bool overtaken = margins.decisive < lesser(T(0), margins.rival - T(0.02) * here.fall);
     if (!lane.is(kNonlinear) || !(descent().window > 0 || overtaken || lane.is(kBlended))) return margins.rival;
     row.rival = margins.nearest;
-    lane.blend_nearest(margins.decisive, descent().window * (greater(margins.decisive, T(0)) + row.gap / 10) + row.clearance);
+    const T window = descent().window * (greater(margins.decisive, T(0)) + row.gap / 10);
+    lane.blend_nearest(margins.decisive, window + row.clearance);
     return margins.decisive;
   }
 
@@ -246,7 +259,8 @@ struct Search {
     // Curvature makes a move fall short, so it aims past the boundary by what the last ones missed.
     T beyond = here.linear ? 0 : progress * clip(row.miss, T(0), greater(here.fall, T(0)) / 10);
     if (row.kind == kFinish) beyond = magnitude(margin) * T(row.step) / 3;
-    move<P>(lane, here, margin, -T(1.5) * row.clearance - beyond, rate, here.linear ? huge<T>() : bound() * policy().ceiling);
+    const T ceiling = here.linear ? huge<T>() : bound() * policy().ceiling;
+    move<P>(lane, here, margin, -T(1.5) * row.clearance - beyond, rate, ceiling);
   }
 
   // With no slope to go by, a flipped point draws back.

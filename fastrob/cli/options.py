@@ -47,9 +47,7 @@ Seed = Annotated[int, _option("N", "The same seed gives the same result.", min=0
 ChunkSize = Annotated[int | None, _option("N", "Rows per pass of the model.", min=1)]
 Budget = Annotated[int | None, _option("N", "The most gradients per input for Greedy-AS.", min=100)]
 Criteria = Annotated[str, _option("A,B", "What to judge by.")]
-Effort = Annotated[
-    float | None, _option("X", "How hard the judge searches: about 60 gradients a mask, times this.")
-]
+Effort = Annotated[float | None, _option("X", "How hard the judge searches, as a multiple of its default.")]
 Reference = Annotated[
     str | None,
     _option(
