@@ -107,7 +107,7 @@ def _save_part(
 def _draw(explanation: Explanation, row: int, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=explanation.classifier.panel_inches, layout="constrained")
+    figure = Figure(figsize=explanation.classifier.painter.inches, layout="constrained")
     axes = figure.add_subplot()
     explanation.draw(axes, row)
     axes.set_title(explanation.title(row), fontsize=10, parse_math=False)

@@ -87,9 +87,13 @@ class Explanation:
 
     def draw(self, axes: "Axes", row: int, fraction: float = _SHOWN_FRACTION) -> None:
         """Draws one input with its top `fraction` of features marked."""
-        self.classifier.draw(
-            axes, self.batch, row, self.relevance(row, fraction), self.space.feature_ids(row)
+        self.classifier.painter.draw(
+            self.classifier, axes, self.batch, row, self.relevance(row, fraction), self.space.feature_ids(row)
         )
+
+    def html(self, row: int) -> str | None:
+        """One input as escaped HTML, for data that reads better so than as a picture."""
+        return self.classifier.painter.html(self.classifier, self.batch, row, self.relevance(row))
 
     def plot(self, rows: Sequence[int] | None = None, fraction: float = _SHOWN_FRACTION) -> "Figure":
         """Draws the inputs in `rows`, by default the first eight, with their top features marked."""
@@ -97,8 +101,8 @@ class Explanation:
 
         rows = range(min(len(self.label), _SHOWN_INPUTS)) if rows is None else rows
         (width, height), most_columns = (
-            self.classifier.panel_inches,
-            int(12 // self.classifier.panel_inches[0]),
+            self.classifier.painter.inches,
+            int(12 // self.classifier.painter.inches[0]),
         )
         columns = max(1, min(len(rows), most_columns))
         lines = max(1, math.ceil(len(rows) / columns))
@@ -114,7 +118,7 @@ class Explanation:
 
         lines = []
         for row in range(min(len(self.label), _SHOWN_INPUTS)):
-            if (html := self.classifier.html(self.batch, row, self.relevance(row))) is None:
+            if (html := self.html(row)) is None:
                 return None
             lines.append(f"<div><b>{escape(self.title(row))}</b>: {html}</div>")
         return "\n".join(lines)

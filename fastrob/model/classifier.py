@@ -4,16 +4,14 @@ import math
 import reprlib
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastrob.checks import as_flags, as_tensor
 from fastrob.model.batch import Batch
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from fastrob.model.drawing import Painter
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class Classifier:
     A subclass for another kind of data overrides `encode`, and any of the methods below it.
     """
 
-    panel_inches: tuple[float, float] = (2.6, 2.8)  # the width and height that `draw` needs
+    painter: Painter = Painter()
     variables: Sequence[Variable] | None = None  # if not every point within the bounds is a valid input
 
     def __init__(
@@ -123,15 +121,8 @@ class Classifier:
         """(draws, *input shape) values that stand for "removed", or None for the default."""
         return None
 
-    def draw(self, axes: "Axes", batch: Batch, row: int, relevance: Tensor, features: Tensor) -> None:
-        """Draws one input. `relevance` (features,) runs from 0 to 1, and is NaN for features that do not
-        count; `features` has the input's shape, and gives each element's feature."""
-        from fastrob.model.drawing import draw_input
-
-        draw_input(axes, batch, row, relevance, features)
-
-    def html(self, batch: Batch, row: int, relevance: Tensor) -> str | None:
-        """One input as escaped HTML, for data that reads better so than as a picture."""
+    def shown(self, batch: Batch, points: Tensor, source: Tensor) -> list[list[str]] | None:
+        """Each feature's value at these points as a person reads it, such as a word or a table's cell."""
         return None
 
 

@@ -1,6 +1,6 @@
 """A picture of one input with its relevant features marked."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,8 +15,19 @@ MARK = (0.9, 0.1, 0.1)
 _MOST_BARS = 15
 
 
+class Painter:
+    inches: tuple[float, float] = (2.6, 2.8)  # the width and height that `draw` needs
+
+    def draw(
+        self, classifier: Any, axes: "Axes", batch: Batch, row: int, relevance: Tensor, features: Tensor
+    ) -> None:
+        draw_input(axes, batch, row, relevance, features)
+
+    def html(self, classifier: Any, batch: Batch, row: int, relevance: Tensor) -> str | None:
+        return None
+
+
 def draw_input(axes: "Axes", batch: Batch, row: int, relevance: Tensor, features: Tensor) -> None:
-    """An overlay for an input shaped like an image, and bars for any other."""
     x = as_tensor("x", batch.x[row]).float().cpu()
     relevance, features = relevance.float().cpu(), features.cpu()
     if x.ndim == 2:

@@ -12,6 +12,7 @@ import pytest
 from study_cases import classifier, inputs, network, run
 
 import fastrob as fr
+from fastrob.model.drawing import Painter
 
 LABELS = ["<script>alert(1)</script>", "=1+1", r"[a_b] 5% & $\frac$ | *c*", "_梯度"]
 
@@ -63,9 +64,12 @@ def test_the_page_is_in_order_and_needs_nothing_else(folder):
 
 
 def test_a_classifiers_own_html_goes_into_the_gallery():
-    class Wordy(fr.Classifier):
-        def html(self, batch, row, relevance):
+    class Marker(Painter):
+        def html(self, classifier, batch, row, relevance):
             return f"<mark>{escape('<i>')}{int(relevance.argmax())}</mark>"
+
+    class Wordy(fr.Classifier):
+        painter = Marker()
 
     report = run(clf=Wordy(network(), bounds=(-1, 1)), methods=[inputs()], gallery=1, criteria="deletion")
     assert f"<mark>&lt;i&gt;{int(inputs()[0].argmax())}</mark>" in report.to_html()

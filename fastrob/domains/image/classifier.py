@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,17 +14,14 @@ from fastrob.checks import InputError, InputTypeError, as_tensor
 from fastrob.domains.image import preparation
 from fastrob.domains.image.files import ImageError, open_image
 from fastrob.domains.image.preparation import Preparation, Size
+from fastrob.domains.image.showing import ImagePainter
 from fastrob.domains.loading import Device, label_names, model_name, place
 from fastrob.model import Batch, Classifier
 from fastrob.model.classifier import Preprocessed, checked_groups
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 Sizes = list[tuple[int, int] | None]  # of each image before its resize and crop; None for a tensor
 
 MOST_INPUT_PIXELS = 4096 * 4096
-_MARKS = ((0.85, 0.0, 0.15), (1.0, 0.9, 0.1))  # the last and the first of the features shown
 
 
 class _Normalize(nn.Module):
@@ -54,6 +51,8 @@ class _Normalize(nn.Module):
 
 class ImageClassifier(Classifier):
     """Made by `image_classifier`."""
+
+    painter = ImagePainter()
 
     def __init__(
         self, network: Any, prepared: Preparation, patch: Size | None, segments: Any, **options: Any
@@ -90,18 +89,6 @@ class ImageClassifier(Classifier):
     def feature_shape(self, input_shape: tuple[int, ...], features: int) -> tuple[int, ...]:
         grid = self._grid(input_shape[-2:])
         return grid if self.segments is None and math.prod(grid) == features else (features,)
-
-    def draw(self, axes: "Axes", batch: Batch, row: int, relevance: Tensor, features: Tensor) -> None:
-        image = as_tensor("x", batch.x[row]).cpu().float()
-        image = image if len(image) == 3 else image.mean(0, keepdim=True).expand(3, -1, -1)
-        marked = relevance.cpu().float().nan_to_num()[features.cpu()].amax(0)
-        # The photo is greyed, so that the marks cannot be taken for its own colours.
-        backdrop = 0.1 + 0.7 * image.lerp(image.mean(0), 0.75)
-        last, first = torch.tensor(_MARKS)[..., None, None]
-        colour = last.lerp(first, (2 * marked - 1).clamp(0, 1) ** 3)
-        opacity = 0.9 if len(relevance) == marked.numel() else 0.5
-        axes.imshow(backdrop.lerp(colour, opacity * (marked > 0)).clamp(0, 1).permute(1, 2, 0).numpy())
-        axes.set_axis_off()
 
     def _read(self, inputs: Any) -> tuple[Tensor, Sizes]:
         from PIL.Image import Image

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from html import escape
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,26 +12,24 @@ from fastrob.domains.table import columns as layout
 from fastrob.domains.table.columns import Category, Column, Floats, Number
 from fastrob.domains.table.dummies import Dummies, read_dummies
 from fastrob.domains.table.encoding import EncoderCopy, columns_read, run_encoder
+from fastrob.domains.table.showing import TablePainter
 from fastrob.model import Batch, Classifier
 from fastrob.model.classifier import Preprocessed, Variable
-from fastrob.model.drawing import MARK
 from fastrob.model.modules import weights_of
 from fastrob.solver import Robustness
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from pandas import DataFrame
 
 _KEPT_ROWS = 1024
 # The copy of the encoder may miss it by this share of an output's spread.
 _COPY_TOLERANCE = 1e-3
-_MOST_BARS, _LABEL_CHARACTERS = 10, 38
 
 
 class TabularClassifier(Classifier):
     """Made by `tabular_classifier`. `columns` describes the features, and `template` is an empty input."""
 
-    panel_inches = (4.0, 2.2)
+    painter = TablePainter()
 
     def __init__(
         self,
@@ -135,31 +132,10 @@ class TabularClassifier(Classifier):
 
         return forward
 
-    def draw(self, axes: "Axes", batch: Batch, row: int, relevance: Tensor, features: Tensor) -> None:
-        cells = self._top_cells(batch, row, relevance)[:_MOST_BARS]
-        labels = [
-            text if len(text) <= _LABEL_CHARACTERS else text[: _LABEL_CHARACTERS - 1] + "…"
-            for text, _ in cells
-        ]
-        axes.barh(range(len(cells)), [value for _, value in cells], color=MARK, alpha=0.3)
-        for place, label in enumerate(labels):
-            axes.text(0.015, place, label, va="center", size=9, parse_math=False, clip_on=True)
-        axes.set(xticks=[], xlim=(0, 1), ylim=(max(len(cells), 5) - 0.5, -0.5))
-        axes.set_yticks(range(len(cells)), [str(place + 1) for place in range(len(cells))])
-        axes.tick_params(length=0)
-        axes.spines[:].set_visible(False)
-
-    def html(self, batch: Batch, row: int, relevance: Tensor) -> str:
-        return "; ".join(escape(text) for text, _ in self._top_cells(batch, row, relevance))
-
-    def _top_cells(self, batch: Batch, row: int, relevance: Tensor) -> list[tuple[str, float]]:
-        cells = self._dummies.collapse(batch.raw.iloc[[row]])
-        shown = [
-            (f"{column.name} = {_shown(column, cells[column.name].iloc[0])}", value)
-            for column, value in zip(self.columns, relevance.tolist(), strict=True)
-            if value > 0
-        ]
-        return sorted(shown, key=lambda cell: -cell[1])
+    def shown(self, batch: Batch, points: Tensor, source: Tensor) -> list[list[str]]:
+        cells = self._dummies.collapse(self.decode(batch, points, source))
+        columns = [[_shown(column, value) for value in cells[column.name]] for column in self.columns]
+        return [list(row) for row in zip(*columns, strict=True)]
 
     def _encoded(self, frame: "DataFrame") -> Floats:
         return run_encoder(self.encoder, frame[list(self.template.columns)])

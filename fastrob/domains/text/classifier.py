@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,15 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 from fastrob.checks import InputError, InputTypeError, whole_number
 from fastrob.domains.loading import Device, from_transformers, label_names, model_name, place
 from fastrob.domains.text.network import OnEmbeddings
-from fastrob.domains.text.showing import as_html, draw_text
+from fastrob.domains.text.showing import TextPainter
 from fastrob.domains.text.words import PieceReader, Reading, WordReader
 from fastrob.extras import require
 from fastrob.model import Batch, Classifier
 from fastrob.model.flags import exact_cuda
 from fastrob.model.modules import borrowed
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 MOST_CHARACTERS = 1_000_000
 # A tokenizer with no limit reports a huge one.
@@ -32,7 +29,7 @@ class TextClassifier(Classifier):
     """Made by `text_classifier`."""
 
     model: OnEmbeddings
-    panel_inches = (6.0, 1.25)
+    painter = TextPainter()
 
     def __init__(
         self, model: OnEmbeddings, reader: PieceReader | WordReader, truncate: bool, **options: Any
@@ -59,12 +56,6 @@ class TextClassifier(Classifier):
             raise TypeError(f"x must be a str or a list of str, not {type(inputs).__name__}")
         texts = [inputs] if isinstance(inputs, str | bytes) else inputs
         return self._batch([self._read(row, text) for row, text in enumerate(texts)])
-
-    def draw(self, axes: "Axes", batch: Batch, row: int, relevance: Tensor, features: Tensor) -> None:
-        draw_text(axes, batch.raw[row], relevance, self.panel_inches)
-
-    def html(self, batch: Batch, row: int, relevance: Tensor) -> str:
-        return as_html(batch.raw[row], relevance)
 
     def _read(self, row: int, text: Any) -> Reading:
         if not isinstance(text, str):

@@ -3,11 +3,13 @@
 import re
 import unicodedata
 from html import escape
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from fastrob.domains.text.words import Reading
+from fastrob.model import Batch
+from fastrob.model.drawing import Painter
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,6 +22,18 @@ _FONT_SIZES = (10, 9, 8, 7)
 # A monospace character's width and a line's height, in font sizes.
 _ADVANCE, _LEADING = 0.602, 1.55
 _MARGINS = (12, 28)  # points of a panel's width and height that its frame and title take
+
+
+class TextPainter(Painter):
+    inches = (6.0, 1.25)
+
+    def draw(
+        self, classifier: Any, axes: "Axes", batch: Batch, row: int, relevance: Tensor, features: Tensor
+    ) -> None:
+        draw_text(axes, batch.raw[row], relevance, self.inches)
+
+    def html(self, classifier: Any, batch: Batch, row: int, relevance: Tensor) -> str:
+        return as_html(batch.raw[row], relevance)
 
 
 def _pieces(reading: Reading, relevance: Tensor) -> list[Piece]:
