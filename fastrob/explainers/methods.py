@@ -33,5 +33,10 @@ METHODS = {
     "bbmp": Method("BBMP", baselines.bbmp, ("samples", "reference")),
     "cfx": Method("CFX", baselines.cfx, ("solver",)),
     "anchor": Method("Anchor", baselines.anchor, ("samples", "reference", "background")),
+    "gradcam": Method("Grad-CAM", baselines.gradcam, ("layer",)),
+    "smoothgrad": Method("SmoothGrad", baselines.smoothgrad, ("samples", "pool")),
+    "occlusion": Method("Occlusion", baselines.occlusion, ("samples", "reference", "window")),
+    "rise": Method("RISE", baselines.rise, ("samples", "reference", "window")),
+    "lime": Method("LIME", baselines.lime, ("samples", "reference", "window")),
     "random": Method("Random", baselines.random, contrastive=False),
 }

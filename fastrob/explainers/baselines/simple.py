@@ -1,4 +1,4 @@
-"""Baselines that need no reference: the gradient, the nearest counterfactual, and chance."""
+"""Baselines that need no reference: the gradient, SmoothGrad, the nearest counterfactual, and chance."""
 
 import math
 import warnings
@@ -9,12 +9,16 @@ from torch import Tensor
 
 from fastrob.checks import generator
 from fastrob.criteria.ranking import pooled
+from fastrob.explainers.baselines.references import mean_over, own_seed, samples_of
 from fastrob.explainers.options import Options
+from fastrob.model.space import rows_of
 from fastrob.progress import progress
 from fastrob.solver import Jobs, Problem, Search, solver_for
 
 # There is one search per input, so it can afford to be thorough.
 _THOROUGH = Search(effort=3)
+# SmoothGrad's authors (Smilkov et al., 2017) advise 50 samples, and noise of 10 to 20 % of the range.
+_NOISY_COPIES, _MOST_COPIES, _NOISE = 50, 100_000, 0.15
 
 
 def score_gradient(problem: Problem, points: Tensor, source: Tensor) -> Tensor:
@@ -27,6 +31,23 @@ def grad(problem: Problem, options: Options) -> Tensor:
     space = problem.space
     gradient = score_gradient(problem, space.x, problem.space.everyone)
     return pooled(space, gradient * space.scale, options.pool or "abs-sum")
+
+
+def smoothgrad(problem: Problem, options: Options) -> Tensor:
+    """The mean size of the gradient at noisy copies. Captum's would draw from torch's global generator."""
+    space, samples = problem.space, samples_of(options, "smoothgrad", _NOISY_COPIES, _MOST_COPIES)
+    lowest = space.x.where(space.movable, math.inf).amin(1, keepdim=True)
+    highest = space.x.where(space.movable, -math.inf).amax(1, keepdim=True)
+
+    def size(source: Tensor, sample: Tensor) -> Tensor:
+        width = rows_of(space.upper, source) - rows_of(space.lower, source)
+        width = width.where(width.isfinite(), (highest - lowest)[source])
+        spread = (_NOISE * width).where(rows_of(space.movable, source), 0)
+        seeds = (own_seed(problem) * _MOST_COPIES + one for one in sample.tolist())
+        noise = torch.stack([torch.randn(space.x.shape[1], generator=generator(seed)) for seed in seeds])
+        return score_gradient(problem, space.x[source] + spread * noise.to(space.x), source).abs()
+
+    return pooled(space, mean_over(problem, samples, size) * space.scale, options.pool or "sum")
 
 
 def cfx(problem: Problem, options: Options) -> Tensor:
