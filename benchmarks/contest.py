@@ -54,19 +54,18 @@ def provenance(args: argparse.Namespace, placeholder: str) -> str:
     return record.provenance(getattr(args, "device", "cpu"), {args.data: placeholder})
 
 
-def words_figure(explanations: Mapping[str, fr.Explanation], top: int = 5) -> Figure:
-    """For each text, a line per method with its `top` words highlighted."""
+def words_figure(explanations: Mapping[str, fr.Explanation]) -> Figure:
+    """For each text, a line per method with its top five words highlighted."""
     first = next(iter(explanations.values()))
     texts, methods = len(first.label), len(explanations)
-    figure = Figure(figsize=(7.4, texts * (0.4 + 0.56 * methods)), layout="constrained")
+    figure = Figure(figsize=(7.4, texts * (0.4 + 0.95 * methods)), layout="constrained")
     for row, part in enumerate(np.atleast_1d(figure.subfigures(texts, 1))):
         part.suptitle(first.title(row), x=0.01, ha="left", weight="bold", size=10)
         for (label, axes), (title, found) in zip(
             part.subplots(methods, 2, width_ratios=(1, 6), squeeze=False), explanations.items(), strict=True
         ):
-            ranks = found.ranks()[row]
-            relevance = (1 - 0.5 * ranks / top).where(ranks < top, 0)
-            found.classifier.draw(axes, found.batch, row, relevance, found.space.feature_ids(row))
+            found.draw(axes, row, 0)
+            axes.set_title("")
             label.annotate(
                 title, (0.1, 1), (0, -12.4), "axes fraction", "offset points", size=9, in_layout=False
             )

@@ -60,9 +60,9 @@ class Experiment:
         return {title: (self.baselines | self.noise_baselines)[title]["deletion"] for title in titles}
 
     def ranks(self, recipe: verdict.Recipe, run: verdict.Run | None = None) -> Tensor:
-        """(digits, pixels) each pixel's place from 0, as `evaluate` ranks it."""
+        """(digits, pixels) each pixel's place from 0, with ties at random."""
         scores = (run or self.run).scores(recipe).flatten(1)
-        return ranks_of(scores, torch.ones_like(scores, dtype=torch.bool), recipe.options.get("seed", 0))
+        return ranks_of(scores, torch.ones_like(scores, dtype=torch.bool), torch.arange(len(scores)))
 
     def report(self, block: str, markdown: str, figure: Figure | None = None) -> None:
         parts = [markdown, f"{len(self.x)} digits; {record.provenance()}"]

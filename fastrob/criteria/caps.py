@@ -1,6 +1,7 @@
 """What a point of a curve counts as where no flip is found."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from fastrob.solver import Jobs, Problem, solver_for
 
 _BLOCK_ELEMENTS = 2**23
 # Without bounds no norm is the largest, and a failure counts as this many times the unmasked epsilon.
-_UNBOUNDED_CAP = 30
+_UNBOUNDED_CAP = 200
 
 
 def mask_sizes(problem: Problem, counts: Tensor, criterion: str) -> Tensor:
@@ -34,16 +35,38 @@ def largest_norms(problem: Problem, sizes: Tensor) -> Tensor:
     return torch.cat(norms).to(space.x.dtype)
 
 
+@dataclass(frozen=True, eq=False)
+class Caps:
+    """For k inputs. They depend on no ranking, so that values from separate calls compare."""
+
+    failure: Tensor  # (k,) what a failure counts as
+    unbounded: Tensor  # (k,) where a solved value can be larger than that
+
+    @classmethod
+    def of(cls, problem: Problem, owners: Tensor, size: Tensor) -> "Caps":
+        """For inputs `owners` (k,), among masks of up to `size` (k,) features."""
+        space = problem.space
+        sizes = torch.ones_like(space.everyone).index_put_((owners,), size)
+        cap = largest_norms(problem, sizes[:, None])[owners, 0]
+        unbounded = cap.isinf()
+        rows = unbounded.nonzero()[:, 0]
+        source = owners[rows]
+        for solved in solver_for(problem).solve(Jobs(source, lambda ids: space.counted[source[ids]])):
+            # An input that nothing flips has only its own size to go by.
+            own_size = space.distance(torch.zeros_like(solved.witness), source[solved.ids], problem.norm)
+            unit = solved.epsilon.where(solved.epsilon.isfinite(), own_size.clamp(min=1))
+            cap[rows[solved.ids]] = _UNBOUNDED_CAP * unit
+        return cls(cap, unbounded)
+
+    def applied(self, epsilon: Tensor) -> Tensor:
+        """Finite values for `epsilon` (..., k, G), in the same order.
+
+        Without bounds, the values from half the cap up to infinity are squeezed into the cap's upper half.
+        """
+        cap, knee = self.failure[:, None], self.failure[:, None] / 2
+        squeezed = cap - knee.square() / epsilon
+        return squeezed.where(self.unbounded[:, None] & (epsilon > knee), epsilon.minimum(cap))
+
+
 def failure_cap(problem: Problem, owners: Tensor, size: Tensor) -> Tensor:
-    """What a failure counts as for inputs `owners` (k,), among masks of up to `size` (k,) features."""
-    space = problem.space
-    sizes = torch.ones_like(problem.space.everyone).index_put_((owners,), size)
-    cap = largest_norms(problem, sizes[:, None])[owners, 0]
-    unbounded = cap.isinf().nonzero()[:, 0]
-    source = owners[unbounded]
-    for solved in solver_for(problem).solve(Jobs(source, lambda ids: space.counted[source[ids]])):
-        # An input that nothing flips has only its own size to go by.
-        own_size = space.distance(torch.zeros_like(solved.witness), source[solved.ids], problem.norm)
-        unit = solved.epsilon.where(solved.epsilon.isfinite(), own_size.clamp(min=1))
-        cap[unbounded[solved.ids]] = _UNBOUNDED_CAP * unit
-    return cap
+    return Caps.of(problem, owners, size).failure

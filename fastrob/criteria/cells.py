@@ -34,9 +34,9 @@ class Cells:
             [counts.flatten().repeat(methods), torch.full_like(local, features * frees_top)]
         )
         self._source = owners[self._curve % inputs]
-        self._witness = problem.space.x[self._source]
+        self.witness = problem.space.x[self._source]
         self._rival, self._gradients = torch.full_like(self._curve, -1), torch.zeros_like(self._curve)
-        self.epsilon = self._witness.new_full(self._curve.shape, math.inf)
+        self.epsilon = self.witness.new_full(self._curve.shape, math.inf)
 
         self.grid = cells.view(-1, points) if frees_top else cells.view(-1, points).flip(1)
         self.unmasked, count = len(cells) + local.repeat(methods), self._count[self.grid]
@@ -59,7 +59,7 @@ class Cells:
             return (ranks[self._curve[cells[ids]]] < self._count[cells[ids], None]) == self._frees_top
 
         if givers is not None:
-            delta = (self._witness[givers] - space.x[self._source[givers]]) / space.scale
+            delta = (self.witness[givers] - space.x[self._source[givers]]) / space.scale
             starts = Starts(self._rival[givers], delta.__getitem__)
         for solved in solver.solve(Jobs(self._source[cells], masks, salt, effort), starts):
             done = cells[solved.ids]
@@ -69,7 +69,7 @@ class Cells:
             best = (solved.epsilon == self.epsilon[done]).nonzero()[:, 0]
             winner = torch.full_like(self._rival, -1).scatter_reduce_(0, done[best], best, "amax")
             rows = winner[winner >= 0]
-            self._witness[done[rows]], self._rival[done[rows]] = solved.witness[rows], solved.rival[rows]
+            self.witness[done[rows]], self._rival[done[rows]] = solved.witness[rows], solved.rival[rows]
         return self.epsilon < before * (1 - _NEWS)
 
     def gradients(self) -> Tensor:
@@ -77,10 +77,11 @@ class Cells:
         spent = self._gradients[self.grid].sum(1) + self._gradients[self.unmasked] // len(self._ranks)
         return spent.view(self._ranks.shape[:2])
 
-    def least(self) -> Tensor:
-        """(M, B, G) each cell's least epsilon over the witnesses that its mask allows, from any ranking."""
+    def least(self) -> tuple[Tensor, Tensor]:
+        """(M, B, G) each cell's least epsilon over the witnesses that its mask allows, from any ranking, and
+        the cell that has that witness."""
         space, (methods, inputs, features) = self._problem.space, self._ranks.shape
-        source, witness, epsilon = (one[:-inputs] for one in (self._source, self._witness, self.epsilon))
+        source, witness, epsilon = (one[:-inputs] for one in (self._source, self.witness, self.epsilon))
         moved = space.pool((witness != space.x[source]).float(), source, "amax") > 0
         moved, epsilon = moved.view(methods, inputs, -1, features), epsilon.view(methods, inputs, -1, 1)
         least = []
@@ -89,5 +90,8 @@ class Cells:
                 allowed = ranks.where(moved, -1).amax(3, keepdim=True) < self._counts[:, None]
             else:
                 allowed = ranks.where(moved, features).amin(3, keepdim=True) >= self._counts[:, None]
-            least.append(epsilon.where(allowed, math.inf).amin((0, 2)))
-        return torch.stack(least)
+            least.append(epsilon.where(allowed, math.inf).transpose(0, 1).flatten(1, 2))
+        values, places = torch.stack(least).min(2)
+        own = torch.arange(values.numel(), device=values.device).view_as(values)
+        found = own.transpose(0, 1).flatten(1).expand(methods, -1, -1).gather(2, places)
+        return values, found.where(values.isfinite(), own)

@@ -41,6 +41,7 @@ class Curve:
         capped: (inputs, points) True where no flip was found, and `values` holds the cap.
         cap: (inputs,) what a failure counts as; None for insertion and deletion.
         gradients: (inputs,) model gradients spent.
+        witnesses: (inputs, points, *input shape) if they were asked for; x itself where `capped`.
     """
 
     criterion: str
@@ -51,6 +52,7 @@ class Curve:
     cap: Tensor | None
     gradients: Tensor
     settings: Settings
+    witnesses: Tensor | None = None
 
     @property
     def higher_is_better(self) -> bool:

@@ -3,7 +3,7 @@
 docs/solver.md says why witnesses walk along the masks, and why fresh searches follow a curve's hardness.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from fastrob.criteria.cells import Cells
 from fastrob.progress import progress
 from fastrob.solver import Problem, Search, SolverSettings, solver_for
+from fastrob.solver.robustness import MOST_WITNESS_BYTES
 
 # Witnesses are held for one block of inputs at a time.
 _BLOCK_ELEMENTS = 2**25
@@ -27,12 +28,18 @@ _SALT, _SALT_STEP = 2**20, 343
 
 
 def epsilons(
-    problem: Problem, ranks: Tensor, counts: Tensor, criterion: str, solver: SolverSettings
-) -> tuple[Tensor, Tensor]:
-    """For M rankings (M, B, F) and counts (B, G): epsilon (M, B, G), inf on failure, and gradients (M, B)."""
-    methods, (inputs, points) = len(ranks), counts.shape
-    epsilon = problem.space.x.new_empty(methods, inputs, points)
-    gradients = counts.new_empty(methods, inputs)
+    problem: Problem, ranks: Tensor, counts: Tensor, criterion: str, solver: SolverSettings, keep: bool
+) -> tuple[Tensor, Tensor, Iterable[Tensor | None]]:
+    """For M rankings (M, B, F) and counts (B, G): epsilon (M, B, G), which is inf on failure, gradients
+    (M, B), and with `keep` the witnesses (M, B, G, *input shape)."""
+    space, methods, (inputs, points) = problem.space, len(ranks), counts.shape
+    epsilon, gradients = space.x.new_empty(methods, inputs, points), counts.new_empty(methods, inputs)
+    if keep and methods * points * space.x.nbytes > MOST_WITNESS_BYTES:
+        raise ValueError(
+            f"the witnesses would take more than the limit of {MOST_WITNESS_BYTES // 2**30} GiB; "
+            "judge fewer inputs at a time"
+        )
+    kept = epsilon.new_empty(*epsilon.shape, *space.input_shape, dtype=space.dtype) if keep else None
     size = max(1, _BLOCK_ELEMENTS // (methods * points * problem.space.x.shape[1]))
     with progress(methods * inputs, criterion, "curve") as advance:
         for owners in problem.space.everyone.split(size)[:inputs]:
@@ -46,8 +53,10 @@ def epsilons(
                     solver_for(problem, solver), each, torch.ones_like(each), torch.zeros_like(each)
                 )
                 advance(len(cells.grid))
-            epsilon[:, owners], gradients[:, owners] = cells.least(), cells.gradients()
-    return epsilon, gradients
+            (epsilon[:, owners], best), gradients[:, owners] = cells.least(), cells.gradients()
+            if kept is not None:
+                kept[:, owners] = cells.witness[best].unflatten(-1, space.input_shape).to(kept)
+    return epsilon, gradients, [None] * methods if kept is None else kept
 
 
 class _Walk:

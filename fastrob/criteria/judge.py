@@ -1,17 +1,18 @@
 """The settings that all rankings are judged by."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastrob.checks import one_of, refuse_inputs, whole_number
-from fastrob.criteria.caps import failure_cap, mask_sizes
+from fastrob.criteria.caps import Caps, mask_sizes
 from fastrob.criteria.curve import HIGHER_IS_BETTER, ROBUSTNESS_CRITERIA, Curve, Settings
 from fastrob.criteria.epsilons import epsilons
-from fastrob.criteria.ranking import checked_fractions, counts_of, ranks_of
+from fastrob.criteria.ranking import checked_fractions, counts_of, ranks_of, tie_seeds
 from fastrob.criteria.removal import OUTPUTS, Reference, removal_values
 from fastrob.solver import Problem, Search, SolverSettings
 from fastrob.solver.settings import checked_solver
@@ -35,37 +36,30 @@ class Judge:
         whole_number("draws", self.draws, least=1, most=1000)
         one_of("output", self.output, OUTPUTS)
 
-    def curves(self, problem: Problem, scores: Sequence[Tensor], criterion: str) -> list[Curve]:
-        """For rankings by `scores`, each (B, F). They share one cap, and witnesses where masks allow."""
+    def curves(
+        self, problem: Problem, scores: Sequence[Tensor], criterion: str, *, witnesses: bool = False
+    ) -> list[Curve]:
+        """For rankings by `scores`, each (B, F). They share witnesses where masks allow."""
         space, grid, contrast = problem.space, checked_fractions(self.fractions), problem.goal.contrast
         problem.need_answerable()
         refuse_inputs(~space.counted.any(1), "is wholly frozen, so it has no features to rank")
-        ranks = torch.stack([ranks_of(one, space.counted, problem.seed) for one in scores])
-        counts = counts_of(grid, space.counted)
-        asked = problem.seed, None, None if contrast is None else tuple(contrast.tolist())
+        seeds, counts = tie_seeds(space, problem.seed), counts_of(grid, space.counted)
+        ranks = torch.stack([ranks_of(one, space.counted, seeds) for one in scores])
+        settings = Settings(problem.seed, None, None if contrast is None else tuple(contrast.tolist()))
+        curve = partial(Curve, criterion, grid, counts)
         if one_of("criterion", criterion, HIGHER_IS_BETTER) in ROBUSTNESS_CRITERIA:
             solver = self.solver or Search()
-            values, gradients = epsilons(problem, ranks, counts, criterion, solver)
-            capped, largest = values.isinf(), mask_sizes(problem, counts, criterion).amax(1)
-            cap = failure_cap(problem, space.everyone, largest).maximum(
-                values.masked_fill(capped, 0).amax((0, 2))
-            )
-            values, settings = (
-                values.minimum(cap[:, None]),
-                Settings(*asked, norm=problem.norm, solver=solver),
-            )
-        else:
-            removed = Reference(problem, self.reference, self.draws, problem.seed)
-            values = torch.stack(
-                [removal_values(problem, one, counts, criterion, removed, self.output) for one in ranks]
-            )
-            cap, capped, gradients = (
-                None,
-                torch.zeros_like(values, dtype=torch.bool),
-                counts.new_zeros(values.shape[:2]),
-            )
-            settings = Settings(*asked, reference=removed.name, draws=removed.draws, output=self.output)
+            found = epsilons(problem, ranks, counts, criterion, solver, witnesses)
+            caps = Caps.of(problem, space.everyone, mask_sizes(problem, counts, criterion).amax(1))
+            settings = replace(settings, norm=problem.norm, solver=solver)
+            return [
+                curve(caps.applied(epsilon), epsilon.isinf(), caps.failure, spent, settings, points)
+                for epsilon, spent, points in zip(*found, strict=True)
+            ]
+        removed = Reference(problem, self.reference, self.draws, problem.seed)
+        settings = replace(settings, reference=removed.name, draws=removed.draws, output=self.output)
+        uncapped = torch.zeros_like(counts, dtype=torch.bool), None, torch.zeros_like(space.everyone)
         return [
-            Curve(criterion, grid, counts, values[i], capped[i], cap, gradients[i], settings)
-            for i in range(len(ranks))
+            curve(removal_values(problem, one, counts, criterion, removed, self.output), *uncapped, settings)
+            for one in ranks
         ]

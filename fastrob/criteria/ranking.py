@@ -1,11 +1,12 @@
 """From scores to ranks, and from fractions to counts of features."""
 
+import zlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastrob.checks import as_tensor, generator, one_of, refuse_inputs
+from fastrob.checks import as_tensor, one_of, refuse_inputs
 from fastrob.model import Space
 
 # name: (whether to take magnitudes first, the reduction)
@@ -17,6 +18,7 @@ POOLS = {
     "abs-mean": (True, "mean"),
     "abs-max": (True, "amax"),
 }
+_WORD, _ODD_MULTIPLIER = 2**32, 0x45D9F3B
 
 
 def pooled(space: Space, elements: Tensor, pool: str) -> Tensor:
@@ -56,16 +58,34 @@ def _wrong_shape(
     return f"{seen}, but must have {wanted}. Resize a coarse map, or make its cells the groups"
 
 
-def ranks_of(scores: Tensor, counted: Tensor, seed: int) -> Tensor:
+def fingerprints(space: Space) -> Tensor:
+    """(B,) a hash of each input, which depends neither on the device nor on its place or padding."""
+    x, movable = space.x.float().cpu().numpy(), space.movable.expand_as(space.x).cpu().numpy()
+    hashes = [zlib.crc32(row[kept].tobytes()) for row, kept in zip(x, movable, strict=True)]
+    return torch.tensor(hashes, dtype=torch.int64, device=space.device)
+
+
+def tie_seeds(space: Space, seed: int) -> Tensor:
+    """(B,) one order of ties for all inputs would be a ranking in itself, as good or bad on all of them."""
+    return _scrambled(fingerprints(space) + seed % _WORD)
+
+
+def _scrambled(numbers: Tensor) -> Tensor:
+    """A one-to-one hash of 32-bit numbers, in integer steps that every device does alike."""
+    for _ in range(3):
+        numbers = numbers % _WORD
+        numbers = (numbers ^ (numbers >> 16)) * _ODD_MULTIPLIER
+    return numbers % _WORD
+
+
+def ranks_of(scores: Tensor, counted: Tensor, seeds: Tensor) -> Tensor:
     """(B, F) each feature's place, from 0 for the highest score. Features that do not count come last.
 
-    Ties fall in a random order that depends on the seed alone: not on the device, nor on the other inputs.
+    Ties fall in a random order for each of the `tie_seeds` (B,).
     """
     features = scores.shape[1]
-    shuffled = (
-        torch.rand(features, generator=generator(seed), dtype=torch.float64).argsort().to(scores.device)
-    )
-    order = shuffled[scores[:, shuffled].argsort(dim=1, descending=True, stable=True)]
+    shuffled = _scrambled(seeds[:, None] ^ _scrambled(torch.arange(features, device=seeds.device))).argsort(1)
+    order = shuffled.gather(1, scores.gather(1, shuffled).argsort(dim=1, descending=True, stable=True))
     if not counted.all():
         order = order.gather(1, (~counted).gather(1, order).argsort(dim=1, stable=True))
     places = torch.arange(features, device=scores.device).expand_as(order)

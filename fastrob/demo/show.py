@@ -8,7 +8,6 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 from PIL import Image
-from torch import Tensor
 
 from fastrob.criteria import HIGHER_IS_BETTER, ROBUSTNESS_CRITERIA, Curve, evaluate_together
 from fastrob.demo import assets
@@ -16,8 +15,7 @@ from fastrob.explainers import METHODS, Explanation, explain
 from fastrob.model import Classifier
 
 _METHODS = ("greedy-as", "grad", "random")
-_SHOWN_DIGITS = 10
-_SHOWN_FRACTION = 0.1
+_SHOWN_DIGITS, _MAP_INCHES = 6, (1.9, 2.6)
 # Marks the pictures as the demo's own, which it may replace.
 _SIGNATURE = {"Software": "fastrob demo"}
 
@@ -41,7 +39,7 @@ def run(
         curves[criterion] = evaluate_together(classifier, x, [greedy[criterion], *baselines], criterion)
 
     say(f"\n{_table(curves)}\n")
-    _maps(x, [*greedy.values(), *baselines]).savefig(maps_file, dpi=110, metadata=_SIGNATURE)
+    _maps([*greedy.values(), baselines[0]]).savefig(maps_file, dpi=110, metadata=_SIGNATURE)
     _curves(curves).savefig(curves_file, dpi=110, metadata=_SIGNATURE)
     say(f"Wrote {maps_file} and {curves_file} in {time.perf_counter() - began:.0f} s.")
     return curves
@@ -84,23 +82,16 @@ def _table(curves: dict[str, list[Curve]]) -> str:
     )
 
 
-def _maps(x: Tensor, explanations: list[Explanation]) -> Figure:
-    columns = min(len(x), _SHOWN_DIGITS)
-    size = (max(6.5, 1.2 + 1.15 * columns), 0.6 + 1.15 * (len(explanations) + 1))
-    figure = Figure(figsize=size, layout="constrained")
-    grid = figure.subplots(len(explanations) + 1, columns, squeeze=False)
-    for row, axes in enumerate(grid[0]):
-        axes.imshow(x[row, 0].numpy(), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
-        axes.set(xticks=[], yticks=[])
-        axes.set_title(f"predicted {explanations[0].title(row)}", fontsize=9)
-    names = ["Input"]
-    for line, explanation in zip(grid[1:], explanations, strict=True):
+def _maps(explanations: list[Explanation]) -> Figure:
+    columns = min(len(explanations[0].label), _SHOWN_DIGITS)
+    figure = Figure(
+        figsize=(_MAP_INCHES[0] * columns, _MAP_INCHES[1] * len(explanations)), layout="constrained"
+    )
+    for line, explanation in zip(
+        figure.subplots(len(explanations), columns, squeeze=False), explanations, strict=True
+    ):
         for row, axes in enumerate(line):
-            explanation.draw(axes, row, _SHOWN_FRACTION)
-        names.append("\n".join(filter(None, [METHODS[explanation.method].title, explanation.criterion])))
-    for axes, name in zip(grid[:, 0], names, strict=True):
-        axes.set_ylabel(name, rotation=0, ha="right", va="center")
-    figure.suptitle(f"The {_SHOWN_FRACTION:.0%} of pixels that each method ranks highest, in red")
+            explanation.draw(axes, row)
     return figure
 
 

@@ -8,9 +8,9 @@ import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from fastrob.explainers.attacks import Attacker, evenly, picked
+from fastrob.explainers.found import Found, in_order
 from fastrob.solver import Attacks, Problem
 from fastrob.solver.policy import SCOUT_STEPS
 
@@ -39,8 +39,8 @@ class Schedule:
         return self.scouts * SCOUT_STEPS + self.narrowed * self.steps * len(self.sizes)
 
 
-def backward_elimination(attacker: Attacker, schedule: Schedule) -> Tensor:
-    """(B, F) each feature's share of epsilon, in the order in which the best attack gave them up.
+def backward_elimination(attacker: Attacker, schedule: Schedule) -> Found:
+    """Each feature's share of epsilon, in the order in which the best attack gave them up.
 
     Attacks start with every feature free. In each round they drop those they price lowest, and solve again.
     """
@@ -48,6 +48,7 @@ def backward_elimination(attacker: Attacker, schedule: Schedule) -> Tensor:
     failure = _FAILURE * attacks.epsilon[:, :1].nan_to_num(posinf=1)
     free, curve = attacker.problem.space.counted[attacker.owners, None].expand_as(attacks.prices), []
     last_price, rounds_survived = torch.zeros_like(attacks.prices), torch.zeros_like(attacks.prices)
+    moves = attacks.delta
     for size in schedule.sizes:
         dearest = attacks.prices.where(free, -1).topk(size, sorted=False).indices
         free = torch.zeros_like(free).scatter_(2, dearest, True)
@@ -55,14 +56,16 @@ def backward_elimination(attacker: Attacker, schedule: Schedule) -> Tensor:
             free, attacks.rival, attacks.delta, steps=schedule.steps, settle=True, salt=size
         )
         last_price, rounds_survived = attacks.prices.where(free, last_price), rounds_survived + free
+        moves = attacks.delta.where(attacks.delta != 0, moves)
         curve.append(attacks.epsilon.minimum(failure))
 
     sizes = schedule.sizes[1:] or schedule.sizes
     widths = -torch.tensor([sizes[0], *sizes, 0]).diff().to(failure)
     area = torch.stack(curve[-len(sizes) :], 2) @ (widths[:-1] + widths[1:])
     best = torch.arange(len(area), device=area.device), area.argmin(1)
-    order = (2 * rounds_survived[best].double() + last_price[best]).argsort(dim=1, stable=True)
-    return torch.empty_like(last_price[best]).scatter_(1, order, last_price[best].sort(1).values)
+    return Found(
+        in_order(last_price[best], 2 * rounds_survived[best].double() + last_price[best]), moves[best]
+    )
 
 
 def schedule_for(problem: Problem, features: int, budget: int, rounds: int | None = None) -> Schedule:

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from fastrob.checks import one_of, refuse_inputs
 from fastrob.explainers.explanation import Explanation
+from fastrob.explainers.found import Found
 from fastrob.explainers.methods import METHODS
 from fastrob.explainers.options import Options
 from fastrob.model import Classifier
-from fastrob.solver import Problem, SolverSettings, open_problem
+from fastrob.solver import Jobs, Problem, SolverSettings, open_problem, solver_for
 
 
 def explain(
@@ -72,10 +75,24 @@ def check_options(method: str, options: Options, contrast: Any) -> None:
 def explained(problem: Problem, method: str, options: Options) -> Explanation:
     chosen, space, before = METHODS[method], problem.space, problem.model.gradients
     problem.need_answerable()
-    scores = chosen.run(problem, options) if space.counted.any() else space.x.new_zeros(space.counted.shape)
+    found = chosen.run(problem, options) if space.counted.any() else space.x.new_zeros(space.counted.shape)
+    scores, moves = found if isinstance(found, Found) else Found(found)
     scores = scores.where(space.counted, 0)
     refuse_inputs(
         ~scores.isfinite(), f"leads {method!r} to NaN or infinity in the model's output or gradient"
     )
+    if chosen.optimises and (moves is None or problem.classifier.variables is not None):
+        toward = _nearest_flips(problem, scores > 0)
+    else:
+        toward = None if moves is None else space.x + moves * space.scale
     gradients = (problem.model.gradients - before) / max(1, len(space))
-    return Explanation.of(problem, scores, method, options.criterion if chosen.optimises else None, gradients)
+    criterion = options.criterion if chosen.optimises else None
+    return Explanation.of(problem, scores, method, criterion, gradients, toward)
+
+
+def _nearest_flips(problem: Problem, masks: Tensor) -> Tensor:
+    """(B, n) for `masks` (B, F); x itself where none is found."""
+    witness = problem.space.x.clone()
+    for solved in solver_for(problem).solve(Jobs(problem.space.everyone, masks.__getitem__)):
+        witness[solved.ids] = solved.witness
+    return witness

@@ -6,10 +6,12 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from fastrob.criteria.ranking import ranks_of
+from fastrob.criteria.ranking import ranks_of, tie_seeds
 from fastrob.explainers.attacks import Attacker
 from fastrob.explainers.elimination import backward_elimination, schedule_for
+from fastrob.explainers.found import Found, in_order
 from fastrob.explainers.options import Options
 from fastrob.explainers.pool import AttackPool
 from fastrob.explainers.sampled import PairedGains, RegressionGains
@@ -29,22 +31,31 @@ _PAIRED_SUBSETS = 3
 _LEAST_PER_ROUND = 25  # gradients: one scout and two refreshed attacks
 # Each input of a block holds some tens of attacks. A block has this many elements, or fills a pass.
 _BLOCK_ELEMENTS = 2**16
+# However much the chosen features account for, those that still gain divide this much between them.
+_LEAST_LEFT, _TINY = 1e-3, 1e-300
 
 
-def forward_selection(counted: Tensor, gains_of: Gains, rounds: int, seed: int) -> Tensor:
-    """(B, F) each feature's place, from 0 for the first one chosen."""
-    features = counted.sum(1, keepdim=True)
+def forward_selection(counted: Tensor, gains_of: Gains, rounds: int, seeds: Tensor) -> Tensor:
+    """(B, F) each feature's share of the explanation, in the order in which they were chosen.
+
+    A round divides what earlier ones have left by the gains, and those that it chooses keep their part.
+    """
+    features, shares = counted.sum(1, keepdim=True), torch.zeros_like(counted, dtype=torch.float64)
     chosen, places = torch.zeros_like(counted), torch.zeros_like(counted, dtype=torch.int64)
     with progress(rounds, "explain", "round") as advance:
         for done in range(1, rounds + 1):
-            next_up = chosen.sum(1, keepdim=True) + ranks_of(gains_of(chosen), counted & ~chosen, seed)
-            places = places.where(chosen, next_up)
+            gains, candidates = gains_of(chosen), counted & ~chosen
+            places = places.where(chosen, chosen.sum(1, keepdim=True) + ranks_of(gains, candidates, seeds))
+            left = (1 - (shares * chosen).sum(1, keepdim=True)).clamp(min=_LEAST_LEFT)
+            offered = left * normalize(gains.double().clamp(min=0) * candidates, 1, eps=_TINY)
+            # A feature that gained in an earlier round has an effect, even if it has nothing left to add.
+            shares = shares.where(chosen, offered.where(offered > 0, shares.clamp(max=_LEAST_LEFT**2)))
             chosen = places < (features * (CHOSEN_SHARE * done / rounds)).round().clamp(min=done)
             advance(1)
-    return places
+    return in_order(shares, -places)
 
 
-def greedy_as(problem: Problem, options: Options) -> Tensor:
+def greedy_as(problem: Problem, options: Options) -> Found:
     """Gains are expected marginal contributions, so features that only matter together are seen."""
     # Prices come from a relaxation, in which a tenth of a switch of category looks cheap.
     estimator = options.estimator or ("dual" if problem.classifier.variables is None else "paired")
@@ -58,7 +69,7 @@ def greedy_as(problem: Problem, options: Options) -> Tensor:
     return _in_blocks(problem, partial(_by_subsets, problem, options, gains))
 
 
-def greedy(problem: Problem, options: Options) -> Tensor:
+def greedy(problem: Problem, options: Options) -> Found:
     """Gains are those of adding each feature alone."""
     return _in_blocks(problem, partial(_by_subsets, problem, options, partial(PairedGains, subsets=1)))
 
@@ -70,30 +81,30 @@ def banzhaf(problem: Problem, options: Options) -> Tensor:
 
 
 def _by_subsets(
-    problem: Problem, options: Options, gains: Callable[..., Gains], owners: Tensor, features: int
-) -> Tensor:
-    rounds = _rounds(options.rounds or _PAPER_ROUNDS, features)
-    return forward_selection(
-        problem.space.counted[owners], gains(problem, options, owners), rounds, problem.seed
-    )
+    problem: Problem, options: Options, gains: Callable[..., Gains], owners: Tensor, seeds: Tensor
+) -> Found:
+    counted = problem.space.counted[owners]
+    rounds = _rounds(options.rounds or _PAPER_ROUNDS, int(counted[0].sum()))
+    return Found(forward_selection(counted, gains(problem, options, owners), rounds, seeds))
 
 
-def _by_prices(problem: Problem, options: Options, owners: Tensor, features: int) -> Tensor:
+def _by_prices(problem: Problem, options: Options, owners: Tensor, seeds: Tensor) -> Found:
+    attacker, counted = Attacker(problem, owners), problem.space.counted[owners]
+    features = int(counted[0].sum())
     budget = options.budget or default_budget(features, options.criterion)
     if not LEAST_BUDGET <= budget <= MOST_BUDGET:
         raise ValueError(f"budget must be from {LEAST_BUDGET} to {MOST_BUDGET:,} gradients, not {budget:,}")
-    attacker, counted = Attacker(problem, owners), problem.space.counted[owners]
     if options.criterion == "necessity":
-        shares = backward_elimination(attacker, schedule_for(problem, features, budget, options.rounds))
-        return ranks_of(shares, counted, problem.seed)
+        return backward_elimination(attacker, schedule_for(problem, features, budget, options.rounds))
     necessity: Tensor | float = 0.0
     if options.criterion == "both":
         schedule = schedule_for(problem, features, budget // 3)
-        necessity, budget = backward_elimination(attacker, schedule), budget - schedule.cost
+        necessity, budget = backward_elimination(attacker, schedule).scores, budget - schedule.cost
     rounds = _rounds(min(options.rounds or round(1.2 * budget**0.5), budget // _LEAST_PER_ROUND), features)
     sufficiency = AttackPool(attacker, budget // rounds)
     # Both are shares of epsilon, so they add.
-    return forward_selection(counted, lambda chosen: necessity + sufficiency(chosen), rounds, problem.seed)
+    shares = forward_selection(counted, lambda chosen: necessity + sufficiency(chosen), rounds, seeds)
+    return Found(shares, sufficiency.moves)
 
 
 def default_budget(features: int, criterion: str) -> int:
@@ -105,18 +116,22 @@ def _rounds(wanted: int, features: int) -> int:
     return max(1, min(wanted, round(CHOSEN_SHARE * features)))
 
 
-def _in_blocks(problem: Problem, places_of: Callable[[Tensor, int], Tensor]) -> Tensor:
-    """Scores from 1 down. Inputs with equally many features go together, and so take equal rounds."""
+def _in_blocks(problem: Problem, explain: Callable[[Tensor, Tensor], Found]) -> Found:
+    """Inputs with equally many features go together, and so take equal rounds."""
     space, counts = problem.space, problem.space.counted.sum(1)
     size = max(math.ceil(problem.model.chunk / 8), _BLOCK_ELEMENTS // space.x.shape[1])
     blocks = [
-        (owners, features)
+        owners
         for features in counts[counts > 0].unique().tolist()
         for owners in (counts == features).nonzero()[:, 0].split(size)
     ]
-    scores = space.x.new_zeros(space.counted.shape)
+    scores, moves = space.x.new_zeros(space.counted.shape), torch.zeros_like(space.x)
+    seeds, has_moves = tie_seeds(space, problem.seed), False
     with progress(len(blocks), "explain", "block", alone=False) as advance:
-        for owners, features in blocks:
-            scores[owners] = (1 - places_of(owners, features) / features).to(scores.dtype)
+        for owners in blocks:
+            found = explain(owners, seeds[owners])
+            scores[owners] = found.scores.to(scores)
+            if found.moves is not None:
+                moves[owners], has_moves = found.moves, True
             advance(1)
-    return scores
+    return Found(scores, moves if has_moves else None)

@@ -27,6 +27,7 @@ class AttackPool:
 
     def __init__(self, attacker: Attacker, gradients_per_round: int) -> None:
         self._attacker, self._round = attacker, 0
+        self.moves = attacker.problem.space.x.new_zeros(())  # (B, n) of each element, while it was last free
         self._scouts = max(1, round(_SCOUT_SHARE * gradients_per_round / SCOUT_STEPS))
         self._refreshed = max(1, (gradients_per_round - self._scouts * SCOUT_STEPS) // _REFRESH_STEPS)
         self._first_scouts = max(1, gradients_per_round // SCOUT_STEPS)
@@ -47,6 +48,8 @@ class AttackPool:
         pool.epsilon.masked_fill_(repeats.any(2), math.inf)
         # With every attack out of reach they all count alike.
         weights = (-pool.epsilon.clamp(max=limits.max).log() / _TEMPERATURE).softmax(1)
+        moves = (weights[:, None] @ pool.delta)[:, 0]
+        self.moves = moves.where(moves != 0, self.moves)
         return (weights[:, None] @ pool.prices)[:, 0]
 
     def _fill(self, free: Tensor) -> None:

@@ -27,7 +27,8 @@ def priced(problem: Problem, jobs: Jobs, starts: Starts, policy: Policy) -> Atta
     epsilon, rival = space.x.new_empty(len(jobs)), torch.empty_like(jobs.source)
     for found in search_incumbents(problem, jobs, starts, policy):
         ids, source = found.ids, jobs.source[found.ids]
-        worth = space.pool(_worth(problem, source, found.delta, found.slope), source)
+        # What noise has left on an element with no gradient is worth nothing.
+        worth = space.pool(_worth(problem, source, found.delta * (found.slope != 0), found.slope), source)
         total = (worth * jobs.masks(ids)).sum(1, keepdim=True)
         prices[ids] = worth / total.where(total > 0, 1)
         delta[ids], epsilon[ids], rival[ids] = found.delta, found.estimate, found.rival

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 from core_cases import NORMS, linear, linear_optimum, mlp, seeded
+from scipy import stats
 
 import fastrob as fr
 from fastrob.criteria import evaluate_together
+from fastrob.criteria.ranking import ranks_of, tie_seeds
 from fastrob.demo import assets
 
 PERCENTS = np.arange(5, 50, 5)
@@ -110,14 +112,82 @@ def test_scores_are_ranked_as_given_and_pooling_is_explicit(device):
     assert fr.evaluate(grouped, x, scores, "deletion", pool="mean").settings.pool == "mean"
 
 
-def test_ties_fall_in_a_seeded_order_that_is_the_same_on_every_device(device):
+def test_ties_fall_in_an_order_of_each_inputs_own_whatever_its_place_or_device(device):
+    def ranks(x, seed=5):
+        space = fr.explain(fr.Classifier(linear(20, 3).to(x.device), bounds=(0, 1)), x, "grad").space
+        return ranks_of(torch.zeros_like(space.x), space.counted, tie_seeds(space, seed)).cpu()
+
+    x = torch.rand(2000, 20, generator=seeded(0))
+    tied = ranks(x.to(device))
+    assert torch.equal(tied[7:9], ranks(x[7:9])) and not torch.equal(tied[:9], ranks(x[:9], seed=6))
+    places = torch.nn.functional.one_hot(tied).sum(0)
+    assert stats.chisquare(places.flatten(), ddof=38).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("criterion", ["necessity", "sufficiency"])
+def test_without_bounds_separate_calls_keep_the_order_of_epsilons_up_to_failure(device, criterion):
+    values, x = [], torch.ones(1, 4, device=device)
+    for weak in (0.5, 0.02, 1e-3, 1e-5, 0):
+        weights = torch.tensor([1, weak, 0, 0], device=device)
+        classifier = fr.Classifier(lambda x, w=weights: (x - 1) @ w + 1, bounds=None, threshold=0)
+        scores = torch.tensor([[0.0, 3, 2, 1]]) * (1 if criterion == "necessity" else -1)
+        curve = fr.evaluate(classifier, x, scores, criterion, fractions=(0.25, 0.5))
+        assert curve.capped.all() == (weak == 0) and (curve.values <= curve.cap).all()
+        values.append(float(curve.values[0, 0]))
+    assert values[:2] == pytest.approx([2, 50], rel=2e-3) and values == sorted(set(values))
+
+
+@pytest.mark.parametrize("criterion", ["necessity", "sufficiency"])
+def test_a_curves_witnesses_flip_within_their_masks_at_its_values(device, criterion):
+    model, (x, scores) = mlp(40).to(device), case(device)
+    rankings = [scores, scores + scores.flip(1)]
+    curves = evaluate_together(fr.Classifier(model, bounds=(0, 1)), x, rankings, criterion, witnesses=True)
+    for ranking, curve in zip(rankings, curves, strict=True):
+        change, solved = curve.witnesses - x[:, None], ~curve.capped
+        free = torch.stack([top(ranking, count) for count in range(2, 20, 2)], 1) == (
+            criterion == "necessity"
+        )
+        assert not change[~free].any() and not change[curve.capped].any() and solved.any()
+        assert (model(curve.witnesses.flatten(0, 1)).argmax(1).view(3, 9) != model(x).argmax(1)[:, None])[
+            solved
+        ].all()
+        torch.testing.assert_close(change.norm(dim=2)[solved], curve.values[solved])
+
+
+def test_an_explanation_is_judged_for_what_it_was_made_for(device):
     model, x = linear(40, 3).to(device), case(device)[0]
-    classifier = fr.Classifier(model, bounds=(0, 1))
-    order = -torch.rand(40, generator=seeded(5), dtype=torch.float64).expand(3, -1)
-    tied, ordered = (
-        fr.evaluate(classifier, x, s, "deletion", seed=5).values for s in (torch.ones(3, 40), order)
+    classifier, contrast = fr.Classifier(model, bounds=(0, 1)), (model(x).argmax(1) + 1) % 3
+    question = {"criterion": "sufficiency", "norm": 1, "contrast": contrast}
+    made = fr.explain(classifier, x, budget=100, **question)
+    assert torch.equal(
+        *(
+            one.values
+            for one in (fr.evaluate(classifier, x, made), fr.evaluate(classifier, x, made.scores, **question))
+        )
     )
-    assert torch.equal(tied, ordered)
+    for inputs, more, cause in (
+        (x.flip(0), {}, "input 0 is not the input that was explained"),
+        (x[:2], {}, "one for each of 2 inputs|of 3 inputs"),
+        (x, {"contrast": (contrast + 1) % 3}, "another contrast"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            fr.evaluate(classifier, inputs, made, "deletion", **more)
+    with pytest.raises(ValueError, match="another prediction"):
+        fr.evaluate(fr.Classifier(lambda x: -model(x), bounds=(0, 1)), x, made, "deletion")
+
+
+@pytest.mark.parametrize(
+    ("criterion", "argument"),
+    [
+        ("necessity", {"reference": 0}),
+        ("sufficiency", {"draws": 4}),
+        ("deletion", {"norm": 1}),
+        ("insertion", {"solver": fr.Search()}),
+    ],
+)
+def test_an_argument_that_the_criterion_does_not_read_is_refused(criterion, argument):
+    with pytest.raises(ValueError, match=f"{next(iter(argument))} is for"):
+        fr.evaluate(fr.Classifier(linear(40, 3), bounds=(0, 1)), *case("cpu"), criterion, **argument)
 
 
 def test_each_input_has_its_own_grid(device):
