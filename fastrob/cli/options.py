@@ -5,7 +5,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
-METHOD_NAMES = "greedy-as, greedy, banzhaf, grad, ig, eg, shap, loo, bbmp, cfx, anchor, random"
+METHOD_NAMES = (
+    "greedy-as, greedy, banzhaf, grad, ig, eg, shap, loo, bbmp, cfx, anchor, gradcam, smoothgrad, occlusion, "
+    "rise, lime, random"
+)
 ALL_CRITERIA = "necessity,sufficiency,insertion,deletion"
 
 

@@ -30,6 +30,8 @@ def explain(
     reference: Any = None,
     background: Any = None,
     pool: str | None = None,
+    layer: Any = None,
+    window: int | None = None,
     seed: int = 0,
     chunk_size: int | None = None,
 ) -> Explanation:
@@ -52,9 +54,22 @@ def explain(
             classifier's own, or else zero; for "bbmp", as for `evaluate`.
         background: inputs to draw references from, for "eg" and "anchor".
         pool: how a baseline's scores per element become scores per group, as for `evaluate`.
+        layer: for "gradcam", a module of the model or its name. By default it is the last feature map.
+        window: for "occlusion", "rise" and "lime" on images, the side of a cell in pixels or patches.
     """
     options = Options(
-        criterion, estimator, budget, rounds, subsets, solver, samples, reference, background, pool
+        criterion,
+        estimator,
+        budget,
+        rounds,
+        subsets,
+        solver,
+        samples,
+        reference,
+        background,
+        pool,
+        layer,
+        window,
     )
     check_options(method, options, contrast)
     with open_problem(
