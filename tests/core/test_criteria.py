@@ -128,7 +128,7 @@ def test_ties_fall_in_an_order_of_each_inputs_own_whatever_its_place_or_device(d
 def test_without_bounds_separate_calls_keep_the_order_of_epsilons_up_to_failure(device, criterion):
     values, x = [], torch.ones(1, 4, device=device)
     for weak in (0.5, 0.02, 1e-3, 1e-5, 0):
-        weights = torch.tensor([1, weak, 0, 0], device=device)
+        weights = torch.tensor([1.0, weak, 0, 0], device=device)
         classifier = fr.Classifier(lambda x, w=weights: (x - 1) @ w + 1, bounds=None, threshold=0)
         scores = torch.tensor([[0.0, 3, 2, 1]]) * (1 if criterion == "necessity" else -1)
         curve = fr.evaluate(classifier, x, scores, criterion, fractions=(0.25, 0.5))

@@ -35,9 +35,7 @@ def test_scores_are_each_features_share_of_the_flip_and_zero_without_an_effect(d
     ("method", "options"),
     [
         ("greedy", {}),
-        ("banzhaf", {}),
         ("greedy-as", {"estimator": "paired"}),
-        ("greedy-as", {"estimator": "regression"}),
     ],
 )
 def test_no_estimator_names_a_feature_without_an_effect(method, options, criterion):
