@@ -11,7 +11,21 @@ from torch.utils.checkpoint import checkpoint
 import fastrob as fr
 from fastrob.explainers import METHODS
 
-BASELINES = ["grad", "ig", "eg", "shap", "loo", "bbmp", "cfx", "anchor", "random"]
+BY_CAPTUM = ["occlusion", "lime"]
+BASELINES = [
+    "grad",
+    "ig",
+    "eg",
+    "shap",
+    "loo",
+    "bbmp",
+    "cfx",
+    "anchor",
+    "smoothgrad",
+    "rise",
+    *BY_CAPTUM,
+    "random",
+]
 _random = torch.Generator().manual_seed(0)
 X, BACKGROUND = torch.rand(2, 5, 2, 4, generator=_random, dtype=torch.float64)
 OFFSET = 0.2 * torch.rand(5, 3, generator=_random, dtype=torch.float64)
@@ -63,7 +77,7 @@ def test_the_model_sees_small_passes_with_frozen_elements_intact(method):
         assert torch.equal(x[FROZEN[row]], X[row][FROZEN[row]])
 
 
-@pytest.mark.parametrize("method", ["eg", "shap", "bbmp", "anchor", "random"])
+@pytest.mark.parametrize("method", ["eg", "shap", "bbmp", "anchor", "smoothgrad", "rise", "lime", "random"])
 def test_the_seed_alone_decides_the_samples(method):
     model, scores = Watched(), []
     for outside, seed in [(1, 7), (2, 7), (1, 8)]:
@@ -95,7 +109,7 @@ def test_an_empty_batch_has_no_scores(method):
     assert fr.explain(classifier, X[:0], method).scores.shape == (0, 2, 4)
 
 
-@pytest.mark.parametrize("method", ["shap", "loo", "anchor"])
+@pytest.mark.parametrize("method", ["shap", "loo", "anchor", "occlusion", "rise", "lime"])
 def test_methods_without_gradients_explain_a_model_that_has_none(method):
     classifier = fr.Classifier(
         lambda x: torch.stack([x[:, 2].round(), 0.5 + 0 * x[:, 0]], 1).detach(), bounds=(0, 1)
@@ -103,7 +117,7 @@ def test_methods_without_gradients_explain_a_model_that_has_none(method):
     assert fr.explain(classifier, torch.ones(1, 4), method).top(1) == [[2]]
 
 
-@pytest.mark.parametrize("method", ["ig", "shap", "loo", "bbmp", "anchor"])
+@pytest.mark.parametrize("method", ["ig", "shap", "loo", "bbmp", "anchor", "occlusion", "rise", "lime"])
 def test_nan_at_the_reference_is_an_error(method):
     classifier = fr.Classifier(lambda x: torch.stack([(x - 0.95).sqrt().sum(1), -x[:, 0]], 1), bounds=(0, 1))
     with pytest.raises(ValueError, match="NaN"):
@@ -115,6 +129,8 @@ def test_nan_at_the_reference_is_an_error(method):
     [
         ("random", {"contrast": 1}, "takes no contrast"),
         ("grad", {"samples": 3}, "takes no samples"),
+        ("rise", {"window": 2}, "window is for the pixels or patches of an image"),
+        ("gradcam", {}, "explains images"),
         ("eg", {"background": None}, "needs background"),
         ("eg", {"background": BACKGROUND[:0]}, "background has no input"),
         ("eg", {"background": 255 * BACKGROUND}, "background .* out of bounds"),
@@ -136,11 +152,14 @@ def test_too_many_features_are_refused_with_the_alternative(method):
         fr.explain(classifier, torch.rand(1, 3, 224, 224), method)
 
 
-def test_no_method_needs_captum(monkeypatch):
+def test_only_captums_own_methods_need_it(monkeypatch):
     for module in ("captum", "captum.attr"):
         monkeypatch.setitem(sys.modules, module, None)
     classifier, x = fr.Classifier(lambda x: x, bounds=(0, 1)), torch.tensor([[0.9, 0.2]])
-    for method in BASELINES:
+    for method in [*BY_CAPTUM, "gradcam"]:
+        with pytest.raises(ModuleNotFoundError, match=r"fastrob\[captum\]"):
+            fr.explain(classifier, x, method)
+    for method in (one for one in BASELINES if one not in BY_CAPTUM):
         options = {"background": 1 - x} if method == "eg" else {}
         assert fr.explain(classifier, x, method, **options).scores.any()
     assert fr.compare(classifier, x, gallery=0).methods == ["grad", "ig", "greedy-as", "random"]

@@ -7,7 +7,9 @@ from torch import nn
 
 import fastrob as fr
 
-pytestmark = pytest.mark.parametrize("method", ["ig", "eg", "shap", "loo", "bbmp", "cfx", "anchor"])
+pytestmark = pytest.mark.parametrize(
+    "method", ["ig", "eg", "shap", "loo", "bbmp", "cfx", "anchor", "smoothgrad", "occlusion", "rise", "lime"]
+)
 WORDS = ["the", "film", "was", "superb", "long", "and"]
 
 
