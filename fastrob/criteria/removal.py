@@ -67,6 +67,7 @@ def removal_values(
     inputs, points = counts.shape
     values = space.x.new_empty(inputs * points * reference.draws)
     ranks, counts = ranks.int(), counts.int()
+    follow = problem.goal.probability if output == "probability" else problem.goal.score
     with progress(len(values), criterion) as advance:
         for rows in torch.arange(len(values), device=space.device).split(problem.model.chunk)[: len(values)]:
             pair, draw = rows // reference.draws, rows % reference.draws
@@ -74,10 +75,7 @@ def removal_values(
             on_top = space.spread(ranks[source] < counts[source, point, None], source)
             kept, removed = space.x[source], reference(source, draw)
             mixed = kept.where(on_top, removed) if criterion == "insertion" else removed.where(on_top, kept)
-            logits = problem.logits(mixed, source)
-            values[rows] = problem.goal.score(
-                logits.softmax(1) if output == "probability" else logits, source
-            )
+            values[rows] = follow(problem.logits(mixed, source), source)
             advance(len(rows))
     values = values.view(inputs, points, reference.draws).mean(2)
     refuse_inputs(

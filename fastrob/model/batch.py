@@ -28,6 +28,7 @@ class Batch:
             entry per input and follows its row. Wrap one in `Shared` to pass it whole, as other values are.
         groups, frozen, bounds: as for `Classifier`, but per input: they broadcast against x. `groups` and
             `bounds` replace the classifier's, and `frozen` adds to it.
+        threshold, tolerance: in place of the classifier's, with one entry per input along the first axis.
         feature_names: for each input, the name of each feature.
         raw: what the inputs were made from, such as the texts, for display.
     """
@@ -40,6 +41,8 @@ class Batch:
     bounds: tuple[Any, Any] | None = None
     feature_names: Sequence[Sequence[str]] | None = None
     raw: Any = None
+    threshold: Any = None
+    tolerance: Any = None
 
     def __len__(self) -> int:
         return len(self.x)

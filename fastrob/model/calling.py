@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastrob.model.model import Model, is_out_of_memory
-from fastrob.model.outputs import SQUASHES, Squash, ending_of, scores_of
+from fastrob.model.outputs import SQUASHES, Squash, Trace, ending_of, outputs_of, scores_of
 
 # What torch raises for a wrong dtype, device or shape. A failed guard of an exported program asserts.
 MISFITS = (RuntimeError, ValueError, IndexError, AssertionError, MemoryError)
@@ -22,16 +22,23 @@ class MisfitError(ValueError, RuntimeError):
 
 
 class _FirstPass(TorchFunctionMode):
-    """Notes the last softmax or sigmoid, and stops a layer in train mode before it changes its statistics."""
+    """Notes how the model ends, and stops a layer in train mode before it changes its statistics."""
 
-    last: Squash | None = None
+    def __init__(self, modules: list[nn.Module]) -> None:
+        scripts = [one for one in modules if isinstance(one, torch.jit.ScriptModule)]
+        self.trace = Trace(hidden=bool(scripts))
+        # TorchScript's calls pass unseen, but its graph lists them.
+        for script in scripts[:1]:
+            for node in script.inlined_graph.nodes() if hasattr(script, "forward") else ():
+                self.trace.note(node.kind().removeprefix("aten::"))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # An exported model calls operators, with names like softmax.int and _softmax.default.
         name = getattr(func, "__name__", "").split(".")[0].lstrip("_")
         if name in SQUASHES and args:
-            self.last = Squash(name, func, args[0].shape[1:])
+            self.trace.last = Squash(name, func, args[0].shape[1:])
+        self.trace.note(name)
         if func is nn.functional.batch_norm and kwargs["training"] and args[1] is not None:
             raise TypeError(
                 "the model runs a BatchNorm in train mode that fastrob cannot reach; call its eval()"
@@ -50,18 +57,16 @@ def fitted(
             max(trial.chunk, trial.least_rows),
         )
         try:
-            with _FirstPass() as seen:
+            with _FirstPass(modules) as seen:
                 output = call()
         except MISFITS as error:
             if is_out_of_memory(error) and rows == 1:
                 raise
             errors.append(error)
             continue
-        scores, scripted = (
-            scores_of(output, rows),
-            any(isinstance(one, torch.jit.ScriptModule) for one in modules),
-        )
-        ending = ending_of(call, scores, seen.last, model.ending.threshold, scripted)
+        head = model.ending.head
+        scores = (outputs_of if head.separate else scores_of)(output, rows)
+        ending = ending_of(call, scores, seen.trace, head)
         return replace(trial, ending=ending, rounding=max(map(rounding_of, (scores.dtype, trial.dtype))))
     if type(errors[0]) is not RuntimeError:
         raise errors[0]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fastrob.checks import as_flags, as_tensor
 from fastrob.model.batch import Batch
 from fastrob.model.drawing import Painter
+from fastrob.model.heads import checked_head
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Variable:
     categorical: bool
     whole: bool
     moves: Sequence[int] | None  # every category, or every step, if there are few enough to try each
+    blind: bool = False  # whether autograd misses its effect, so that the search must measure it
+    landmarks: Sequence[float] = ()  # values of a number that between them reach every step of the model
 
 
 class Preprocessed(nn.Module):
@@ -46,7 +49,12 @@ class Classifier:
         groups: integer ids from 0; elements with one id form one feature. By default each element is one.
         scale: the unit of each element inside the norm, which is that of `delta / scale`.
         frozen: True where an element never changes. A feature that is wholly frozen is never counted.
-        threshold: for a model with one output: class 1 is above this value.
+        threshold: for a model with one output: class 1 is above this value. With `multi_label`: the
+            probability above which a label is on, for all labels or for each; by default 0.5.
+        tolerance: for a regression with outputs of any shape: a flip is any output moving by more than this.
+            It broadcasts against one input's outputs, and `math.inf` leaves an output out.
+        multi_label: True if a flip is any label turning on or off, and False if the outputs are rival classes
+            whatever they look like. By default a Hugging Face config decides.
         class_names: one name per class, as a list or by class number, for plots and for `contrast`.
 
     `bounds`, `groups`, `scale` and `frozen` each broadcast against one input; per channel is shape (C, 1, 1).
@@ -56,6 +64,7 @@ class Classifier:
 
     painter: Painter = Painter()
     variables: Sequence[Variable] | None = None  # if not every point within the bounds is a valid input
+    rows_per_pass: int | None = None  # for a model whose every call has a large fixed cost
 
     def __init__(
         self,
@@ -65,7 +74,9 @@ class Classifier:
         groups: Any = None,
         scale: Any = None,
         frozen: Any = None,
-        threshold: float | None = None,
+        threshold: Any = None,
+        tolerance: Any = None,
+        multi_label: bool | None = None,
         class_names: Sequence[str] | Mapping[int, str] | None = None,
     ) -> None:
         if isinstance(model, torch.export.ExportedProgram):
@@ -73,14 +84,14 @@ class Classifier:
         if not callable(model) or isinstance(model, type):
             seen = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
             raise TypeError(f"model must be a callable from inputs to class scores, not {seen}")
-        if threshold is not None and not (hasattr(threshold, "__float__") and math.isfinite(threshold)):
-            raise ValueError(f"threshold must be a finite number, not {threshold!r}")
         self.model = model
         self.bounds = checked_bounds(bounds)
         self.groups = None if groups is None else checked_groups(groups)
         self.scale = _checked_scale(1.0 if scale is None else scale)
         self.frozen = None if frozen is None else as_flags("frozen", frozen).clone()
-        self.threshold = None if threshold is None else float(threshold)
+        self.threshold, self.tolerance, self.multi_label = checked_head(
+            model, threshold, tolerance, multi_label
+        )
         self.class_names = None if class_names is None else _checked_names(class_names)
 
     def __repr__(self) -> str:

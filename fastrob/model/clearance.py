@@ -3,6 +3,7 @@
 Each input is measured on its own, so its clearance owes nothing to the other inputs of the call.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -29,12 +30,23 @@ _WITNESS_ROUNDINGS = 0.5
 # The search squares gradients, which beyond these sizes of the logits leaves float32's range.
 _FLOAT32_SIZES = (1e-22, 1e18)
 _RUNGS = 5
-_WATCHED_CLASSES = 4
 _BLOCK_ELEMENTS = 2**22
 
 
-def clearance(model: Model, space: Space, clean: Tensor) -> Tensor:
-    """(B,) for the inputs' logits `clean`."""
+@dataclass(frozen=True)
+class Watched:
+    """The w margins of k inputs whose rounding decides a flip, nearest first."""
+
+    margins: Callable[[Tensor], Tensor]  # logits (passes, k, classes) to (passes, k, w), up to a constant
+    sizes: Tensor  # (k, w) of the numbers that each is a difference of
+    size: Tensor  # (k,) of those numbers at the nearest boundary
+    gap: Tensor  # (k,) the least margin at x
+
+
+def clearance(
+    model: Model, space: Space, clean: Tensor, watch: Callable[[Tensor, Tensor], Watched]
+) -> Tensor:
+    """(B,) for the inputs' logits `clean`. `watch` takes some of those, and their inputs."""
     _check_size(clean)
     signs = torch.randint(2, space.x.shape[1:], generator=generator(0)).to(space.x) * 2 - 1
     rows = max(1, _BLOCK_ELEMENTS // (_RUNGS * max(space.x.shape[1], clean.shape[1])), model.chunk // _RUNGS)
@@ -42,14 +54,16 @@ def clearance(model: Model, space: Space, clean: Tensor) -> Tensor:
     rounding = max(model.rounding, torch.finfo(space.x.dtype).eps)
     model = replace(model, witness_dtype=model.dtype, rounding=rounding)
     needed = torch.cat(
-        [_measure(model, space, source, clean[source], signs) for source in space.everyone.split(rows)]
+        [_measure(model, space, one, watch(clean[one], one), signs) for one in space.everyone.split(rows)]
     )
-    return needed.clamp(min=max(model.ending.resolution, torch.finfo(needed.dtype).tiny))
+    if model.ending.resolution is not None:
+        needed = needed.maximum(model.ending.resolution.to(needed))
+    return needed.clamp(min=torch.finfo(needed.dtype).tiny)
 
 
 def _check_size(clean: Tensor) -> None:
     """Refuses only if every input is out of range, so that one odd row does not stop the others."""
-    sizes = clean.topk(2).values.nan_to_num(0, 0, 0).abs().amax(1)
+    sizes = clean.topk(min(2, clean.shape[1])).values.nan_to_num(0, 0, 0).abs().amax(1)
     sizes = sizes[sizes > 0]
     least, most = _FLOAT32_SIZES
     if (
@@ -63,17 +77,13 @@ def _check_size(clean: Tensor) -> None:
         )
 
 
-def _measure(model: Model, space: Space, source: Tensor, clean: Tensor, signs: Tensor) -> Tensor:
+def _measure(model: Model, space: Space, source: Tensor, watched: Watched, signs: Tensor) -> Tensor:
     """Along a ladder of evenly spaced points beside x, second differences are rounding noise alone."""
     rounding = model.rounding
     allowance = _FULL if rounding < 1e-6 else _HALF
-    top, classes = clean.topk(min(_WATCHED_CLASSES, clean.shape[1]))
+    size, gap = watched.size.nan_to_num(0, 0, 0), watched.gap.nan_to_num(0, 0, 0)
     # Rounding that is a far lower class's own, as with a mask of -1e4, is gone by the time it could win.
-    own = 4 * rounding * (top[:, 1:].abs() - top[:, :2].abs().amax(1, keepdim=True)).clamp(min=0)
-
-    def margins(logits: Tensor) -> Tensor:
-        watched = logits.view(-1, *clean.shape).gather(2, classes.expand(len(logits) // len(clean), -1, -1))
-        return watched[..., :1] - watched[..., 1:]  # (passes, k, rivals)
+    own = 4 * rounding * (watched.sizes - size[:, None]).clamp(min=0)
 
     def largest(differences: Tensor) -> Tensor:
         beyond = (differences.abs() - own).nan_to_num(0, 0, 0).clamp(min=0)
@@ -81,10 +91,10 @@ def _measure(model: Model, space: Space, source: Tensor, clean: Tensor, signs: T
         return beyond[..., : 1 if model.ending.probabilities else None].amax((0, 2))
 
     ladder = _ladder(space, source, allowance.step * rounding * signs)
-    along = margins(model.logits(ladder.flatten(0, 1), source.repeat(_RUNGS)))
+    along = watched.margins(
+        model.logits(ladder.flatten(0, 1), source.repeat(_RUNGS)).unflatten(0, (_RUNGS, -1))
+    )
     response = largest(along[-1:] - along[:1]) / ((_RUNGS - 1) * allowance.step * rounding)
-    size = top[:, :2].nan_to_num(0, 0, 0).abs().amax(1)
-    gap = (top[:, 0] - top[:, 1]).nan_to_num(0, 0, 0)
     needed = (allowance.noise * largest(along.diff(2, 0))).maximum(
         rounding * (allowance.size * size).maximum(allowance.gap * gap)
     )

@@ -37,15 +37,15 @@ class Model:
 
     def logits(self, points: Tensor, source: Tensor) -> Tensor:
         """(k, n) to (k, classes), differentiable, in the dtype and on the device of `points`."""
-        return self._in_chunks(lambda *part: (self._logits(*part),), points, source)[0]
+        return self.in_chunks(lambda *part: (self.in_one_pass(*part),), points, source)[0]
 
     def gradient(self, points: Tensor, source: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
         """The logits, and the gradient (k, n) of their sum weighted by `weights` (k, classes)."""
 
         def one_pass(points: Tensor, source: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-            return self.differentiate(lambda leaf: self._logits(leaf, source), points, weights)
+            return self.differentiate(lambda leaf: self.in_one_pass(leaf, source), points, weights)
 
-        return self._in_chunks(one_pass, points, source, weights)
+        return self.in_chunks(one_pass, points, source, weights)
 
     def differentiate(self, function: Function, at: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The same for any function that runs the model."""
@@ -67,13 +67,13 @@ class Model:
         args, kwargs = self.arguments.of(source)
         return self.forward(inputs, *args, **kwargs)
 
-    def _logits(self, points: Tensor, source: Tensor) -> Tensor:
-        logits = self.ending.logits(lambda: self.call(points, source), max(len(points), self.least_rows))
-        logits = logits if len(logits) == len(points) else logits[: len(points)]
+    def in_one_pass(self, points: Tensor, source: Tensor) -> Tensor:
+        rows = max(len(points), self.least_rows)
+        logits = self.ending.logits(lambda: self.call(points, source), rows, source)
         # A copy again: a model that replays a CUDA graph writes every output to the same memory.
         return logits.to(points.device, points.dtype, copy=True)
 
-    def _in_chunks(self, run: Callable[..., tuple[Tensor, ...]], *columns: Tensor) -> tuple[Tensor, ...]:
+    def in_chunks(self, run: Callable[..., tuple[Tensor, ...]], *columns: Tensor) -> tuple[Tensor, ...]:
         parts, done, total = [], 0, len(columns[0])
         while done < total:
             rows = min(self.chunk, total - done)

@@ -10,6 +10,7 @@ from fastrob.checks import as_tensor, whole_number
 from fastrob.model.batch import Arguments, Batch
 from fastrob.model.classifier import Classifier
 from fastrob.model.flags import exact_cuda
+from fastrob.model.heads import Head
 from fastrob.model.model import Model
 from fastrob.model.modules import borrowed, weights_of
 from fastrob.model.outputs import Ending
@@ -58,12 +59,13 @@ def prepared(
             witness_dtype=space.dtype,
             dtype=space.dtype,
             device=device,
-            ending=Ending(classifier.threshold),
+            ending=Ending(Head.of(classifier, batch, space.device)),
             chunk=min(chunk or 2, 2),
         )
         if len(space):
             torch.empty(_LARGE_BLOCK_BYTES, dtype=torch.uint8, device="cpu")
             model, row_bytes = probe(model, space, modules, weights, undo)
+            chunk = chunk or classifier.rows_per_pass
             chunk = chunk or _rows_per_pass(
                 model, row_bytes, space.x[0].nbytes, sum(one.nbytes for one in weights)
             )

@@ -47,10 +47,8 @@ class _Pair:
         self, model: Model, logits: Tensor, row: slice = slice(None), share: float = _KERNEL_SHARE
     ) -> bool:
         """The noisy row gives the logits a size where those of x cancel to nothing."""
-        size = (
-            self.logits.nan_to_num(0, 0, 0)[row].abs()
-            + self.logits.topk(2).values.nan_to_num(0, 0, 0).abs().max()
-        )
+        top = self.logits if model.ending.head.separate else self.logits.topk(2).values
+        size = self.logits.nan_to_num(0, 0, 0)[row].abs() + top.nan_to_num(0, 0, 0).abs().max()
         return bool(
             ((logits - self.logits[row]).abs() > max(share, _HALF_ROUNDINGS * model.rounding) * size).any()
         )

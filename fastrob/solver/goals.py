@@ -13,24 +13,34 @@ from torch.nn.functional import one_hot
 
 from fastrob.checks import as_tensor
 from fastrob.model import Classifier
+from fastrob.model.clearance import Watched
 
 # On a linear margin every one of these is tried, for one gradient each.
 MOST_RIVALS = 1024
+_WATCHED_CLASSES = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Goal(ABC):
-    """For B inputs. `source` (k,) says which input each row of `logits` (k, classes) is for."""
+    """For B inputs. `source` (k,) says which input each row of `logits` (k, classes) is for.
+
+    The methods that are not abstract take the logits for rival classes.
+    """
 
     label: Tensor  # (B,) the predicted class, or -1 where the logits are not finite
     classes: int
     contrast: Tensor | None = None  # (B,) the class that the prediction is explained against
 
     needs_all: ClassVar[bool]  # whether a flip takes every margin below zero, or any one of them
+    exclusive: ClassVar[bool] = True  # whether the prediction is one class, and so rules out the others
+
+    @property
+    def margin_count(self) -> int:
+        return self.classes
 
     @abstractmethod
     def margins(self, logits: Tensor, source: Tensor) -> Tensor:
-        """(k, classes) a margin for each rival, linear in the logits."""
+        """(k, margin_count) a margin for each rival: linear in the logits plus a constant, or infinite."""
 
     @abstractmethod
     def logit_weights(self, blend: Tensor, source: Tensor) -> Tensor:
@@ -49,17 +59,49 @@ class Goal(ABC):
         margins = self.margins(logits, source)
         return tuple(margins.max(1) if self.needs_all else margins.min(1))  # type: ignore[return-value]
 
-    def score(self, scores: Tensor, source: Tensor) -> Tensor:
-        """(k,) what the baselines explain: the predicted class's logit or probability."""
-        return scores.gather(1, self._own(source))[:, 0]
+    def reached(self, logits: Tensor, source: Tensor) -> Tensor:
+        """(k,) the `adversarial_label` of witnesses with these logits."""
+        return logits.argmax(1)
+
+    def unflipped(self, source: Tensor) -> Tensor:
+        """(k,) the same where there is no witness."""
+        return self.label[source]
+
+    def score(self, logits: Tensor, source: Tensor) -> Tensor:
+        """(k,) what the baselines, insertion and deletion follow: the predicted class's logit."""
+        return logits.gather(1, self._own(source))[:, 0]
 
     def score_weights(self, source: Tensor) -> Tensor:
-        """(k, classes) the same as weights."""
+        """(k, classes) the same as weights, for methods that take its gradient near x."""
         return one_hot(self._own(source)[:, 0], self.classes)
+
+    def probability(self, logits: Tensor, source: Tensor) -> Tensor:
+        """(k,) the score in probabilities."""
+        return self.score(logits.softmax(1), source)
 
     def log_odds(self, logits: Tensor, source: Tensor) -> Tensor:
         """(k,) of the prediction against the classes that it is explained against."""
         return -(-self.leads(logits, source)).logsumexp(1)
+
+    def watched(self, clean: Tensor, source: Tensor) -> Watched:
+        """What the clearance of the inputs `source`, with logits `clean`, is measured on."""
+        top, classes = clean.topk(min(_WATCHED_CLASSES, self.classes))
+
+        def margins(logits: Tensor) -> Tensor:
+            watched = logits.gather(2, classes.expand(len(logits), -1, -1))
+            return watched[..., :1] - watched[..., 1:]
+
+        size = top[:, :2].nan_to_num(0, 0, 0).abs().amax(1)
+        return Watched(margins, top[:, 1:].abs(), size, top[:, 0] - top[:, 1])
+
+    def prediction(self, row: int, classifier: Classifier) -> str:
+        """What the model says of one input, in full."""
+        return classifier.class_name(int(self.label[row]))
+
+    def title(self, row: int, classifier: Classifier) -> str:
+        """What is explained of one input, in a few words. A class goes by the first of its synonyms."""
+        classes = [int(ids[row]) for ids in (self.label, self.contrast) if ids is not None]
+        return ", not ".join(name.split(", ")[0] or name for name in map(classifier.class_name, classes))
 
     @property
     def met(self) -> Tensor:
@@ -116,8 +158,8 @@ class Contrast(Goal):
     def rivals(self, clean: Tensor) -> Tensor:
         return self.label[:, None]
 
-    def score(self, scores: Tensor, source: Tensor) -> Tensor:
-        return super().score(scores, source) - scores.gather(1, self.contrast[source, None])[:, 0]
+    def score(self, logits: Tensor, source: Tensor) -> Tensor:
+        return super().score(logits, source) - logits.gather(1, self.contrast[source, None])[:, 0]
 
     def score_weights(self, source: Tensor) -> Tensor:
         return super().score_weights(source) - one_hot(self.contrast[source], self.classes)
@@ -127,19 +169,13 @@ class Contrast(Goal):
         return self.contrast == self.label
 
 
-def goal_for(clean: Tensor, contrast: Any, classifier: Classifier) -> Goal:
-    """For inputs with logits `clean`, and a `contrast`: a class or one per input, by number or name."""
-    inputs, count = clean.shape
-    label = clean.argmax(1).where(clean.amax(1).isfinite(), -1)
-    if contrast is None:
-        return Flip(label, count)
+def contrast_classes(contrast: Any, clean: Tensor, classifier: Classifier) -> Tensor:
+    """(B,) for inputs with logits `clean`, from a class or one per input, by number or name."""
     if isinstance(contrast, str):
         contrast = _class_named(contrast, classifier)
     elif isinstance(contrast, list | tuple | np.ndarray) and np.ndim(contrast):
         contrast = [_class_named(one, classifier) if isinstance(one, str) else one for one in contrast]
-    return Contrast(
-        label, count, checked_classes("contrast", contrast, inputs, range(count)).to(label.device)
-    )
+    return checked_classes("contrast", contrast, len(clean), range(clean.shape[1])).to(clean.device)
 
 
 def checked_classes(name: str, value: Any, inputs: int, allowed: range) -> Tensor:

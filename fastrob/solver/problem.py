@@ -7,14 +7,17 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastrob.checks import InputError, refuse_inputs, whole_number
 from fastrob.model import Batch, Classifier, Model, Space
 from fastrob.model.clearance import clearance
+from fastrob.model.heads import each_output
 from fastrob.model.outputs import Ending
 from fastrob.model.preparing import prepared
-from fastrob.solver.goals import Goal, goal_for
+from fastrob.solver.goals import Contrast, Flip, Goal, contrast_classes
+from fastrob.solver.limits import Labels, Tolerance
 from fastrob.solver.stepping import Stepper
 
 _LARGE_IMAGE_ELEMENTS = 20_000
@@ -49,6 +52,11 @@ class Problem:
         """The memory and the graphs that all searches of this problem share."""
         return Stepper(self.space.device)
 
+    @cached_property
+    def memory(self) -> dict[Any, Any]:
+        """What a solver keeps between its searches of this problem, under a key of its own."""
+        return {}
+
     @property
     def large_image(self) -> bool:
         return len(self.space.input_shape) >= 3 and self.space.x.shape[1] > _LARGE_IMAGE_ELEMENTS
@@ -65,6 +73,20 @@ class Problem:
             if len(points)
             else (weights, points)
         )
+
+    def score_gradient(self, points: Tensor, source: Tensor) -> Tensor:
+        """(k, n) the gradient of the goal's score, which need not be linear in the logits."""
+        if len(points) == 0:
+            return points
+        self.model.gradients += len(points)
+
+        def one_pass(points: Tensor, source: Tensor) -> tuple[Tensor]:
+            def score(leaf: Tensor) -> Tensor:
+                return self.goal.score(self.model.in_one_pass(leaf, self.batch_rows[source]), source)
+
+            return self.model.differentiate(score, points, torch.ones_like(points[:, 0]))[1:]
+
+        return self.model.in_chunks(one_pass, points, source)[0]
 
     def around(self, points: Tensor, source: Tensor) -> "Problem":
         """The questions of the inputs `source`, asked of `points` in their place."""
@@ -101,8 +123,21 @@ def open_problem(
     norm, seed = checked_norm(norm), whole_number("seed", seed, least=0)
     with prepared(classifier, inputs, norm, chunk_size) as (batch, space, model):
         clean = _clean_logits(model, space, classifier) if len(space) else space.x.new_zeros(0, 2)
-        goal, measure = goal_for(clean, contrast, classifier), cache(partial(clearance, model, space, clean))
+        chosen = None if contrast is None else contrast_classes(contrast, clean, classifier)
+        goal = _goal(clean, chosen, model.ending)
+        measure = cache(partial(clearance, model, space, clean, goal.watched))
         yield Problem(classifier, batch, model, space, goal, norm, seed, clean, space.everyone, measure)
+
+
+def _goal(clean: Tensor, contrast: Tensor | None, ending: Ending) -> Goal:
+    head = ending.head
+    if len(clean) and head.tolerance is not None:
+        return Tolerance.at(clean, each_output("tolerance", head.tolerance, ending.shape), contrast)
+    if len(clean) and head.multi_label:
+        threshold = clean.new_full((1,), 0.5) if head.threshold is None else head.threshold
+        return Labels.at(clean, each_output("threshold", threshold, ending.shape).logit(), contrast)
+    label = clean.argmax(1).where(clean.amax(1).isfinite(), -1)
+    return Flip(label, clean.shape[1]) if contrast is None else Contrast(label, clean.shape[1], contrast)
 
 
 def checked_norm(norm: Any) -> float:

@@ -112,7 +112,7 @@ def _workspace(problem: "Problem", method: Method, slots: int) -> Workspace:
         noise=torch.randn(n + _NOISE_SPARE, generator=generator(problem.seed)).to(space.x),
         rivals=problem.rivals.int(),
         method=method,
-        margin_count=problem.goal.classes,
+        margin_count=problem.goal.margin_count,
         lanes=2 * slots,
         slots=slots,
         needs_all=problem.goal.needs_all,

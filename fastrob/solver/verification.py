@@ -28,7 +28,7 @@ class Candidates:
 
 def verified(problem: Problem, found: Candidates) -> Solved:
     space, source, status = problem.space, found.source, found.status.clone()
-    witness, reached, rival = space.x[source], problem.goal.label[source], torch.full_like(source, -1)
+    witness, reached, rival = space.x[source], problem.goal.unflipped(source), torch.full_like(source, -1)
     rows = (status == Status.UNVERIFIED).nonzero()[:, 0]
     for stretch in _STRETCHES:
         if len(rows) == 0:
@@ -52,7 +52,7 @@ def _check(problem: Problem, points: Tensor, source: Tensor) -> tuple[Tensor, Te
     margin, rival = goal.decisive(logits, source)
     # Half of what the search demands, so that noise alone does not reject its witnesses.
     holds = margin < -problem.clearance[source] / 2
-    if (ending := model.ending.as_returned()) != model.ending:
+    if ending := model.ending.as_returned():
         logits = replace(model, ending=ending).logits(points, rows)
         holds &= goal.decisive(logits, source)[0] < 0
-    return holds, logits.argmax(1), rival
+    return holds, goal.reached(logits, source), rival

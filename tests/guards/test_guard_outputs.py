@@ -27,7 +27,6 @@ FORMS = {
     "own softmax": lambda z: z.exp() / z.exp().sum(1, keepdim=True),
     "own log_softmax": lambda z: z - z.logsumexp(1, keepdim=True),
     "mean of softmaxes": lambda z: (z.softmax(1) + z.softmax(1)) / 2,
-    "sigmoid per class": torch.sigmoid,
     "dict": lambda z: {"loss": None, "logits": z},
     "object": lambda z: SimpleNamespace(logits=z),
     "tuple of one": lambda z: (z,),
@@ -101,7 +100,9 @@ def test_probabilities_that_have_lost_the_nearest_class_are_refused(threshold):
 def test_sigmoids_that_saturate_together_are_refused():
     net = linear()
     with pytest.raises(ValueError, match="round to 0 or 1"):
-        fr.robustness(fr.Classifier(lambda x: (net(x) + 40).sigmoid(), bounds=None), inputs())
+        fr.robustness(
+            fr.Classifier(lambda x: (net(x) + 40).sigmoid(), bounds=None, multi_label=False), inputs()
+        )
 
 
 def test_a_witness_must_flip_the_real_output_though_its_sigmoids_saturate_on_the_way():
@@ -109,7 +110,7 @@ def test_a_witness_must_flip_the_real_output_though_its_sigmoids_saturate_on_the
         return torch.cat([torch.full_like(x, 30), 5 * x], 1).sigmoid()
 
     x = torch.tensor([[0.1], [1.0], [2.0]])
-    found = fr.robustness(fr.Classifier(model, bounds=None), x)
+    found = fr.robustness(fr.Classifier(model, bounds=None, multi_label=False), x)
     assert (model(found.adversarial).argmax(1) == 0).all()
     assert (found.status == fr.Status.UNVERIFIED).all() and found.epsilon.isinf().all()
 

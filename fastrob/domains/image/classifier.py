@@ -207,7 +207,9 @@ def image_classifier(
     patch: Size | None = None,
     segments: Any = None,
     frozen: Any = None,
-    threshold: float | None = None,
+    threshold: Any = None,
+    tolerance: Any = None,
+    multi_label: bool | None = None,
     class_names: Sequence[str] | None = None,
     device: Device = None,
     trust_remote_code: bool = False,
@@ -224,7 +226,7 @@ def image_classifier(
         patch: makes each patch of this side, or (height, width), a feature.
         segments: makes each segment a feature: a map of ids as large as the model's input, or a function
             from an array (height, width, channels) to one, such as `skimage.segmentation.slic`.
-        frozen, threshold, class_names: as for `Classifier`.
+        frozen, threshold, tolerance, multi_label, class_names: as for `Classifier`.
         device: where to move the model. One loaded by name goes to the GPU if there is one.
         trust_remote_code: lets a Hugging Face repository run its own Python code.
         safetensors_only: refuses a checkpoint in torch's own format, which is otherwise read as weights only.
@@ -249,6 +251,5 @@ def image_classifier(
             )
         prepared = replace(prepared, mean=mean, std=std)
     names = prepared.class_names if class_names is None else class_names
-    return ImageClassifier(
-        model, prepared, patch, segments, frozen=frozen, threshold=threshold, class_names=names
-    )
+    head = {"threshold": threshold, "tolerance": tolerance, "multi_label": multi_label}
+    return ImageClassifier(model, prepared, patch, segments, frozen=frozen, class_names=names, **head)
