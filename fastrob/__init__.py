@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fastrob.criteria import Curve, evaluate
+    from fastrob.criteria import Curve, Localisation, evaluate, localisation
     from fastrob.domains import image_classifier, tabular_classifier, text_classifier
     from fastrob.explainers import Explanation, explain
     from fastrob.model import Batch, Classifier, Shared
@@ -19,6 +19,7 @@ __all__ = [
     "Classifier",
     "Curve",
     "Explanation",
+    "Localisation",
     "Report",
     "Robustness",
     "Search",
@@ -29,6 +30,7 @@ __all__ = [
     "explain",
     "image_classifier",
     "load_report",
+    "localisation",
     "robustness",
     "tabular_classifier",
     "text_classifier",

@@ -101,7 +101,7 @@ def evaluate_together(
     witnesses = given.pop("witnesses", False)
     judge = Judge(**{name: given.pop(name) for name in vars(Judge()).keys() & given})
     explanations, pools = [one for one in scores if isinstance(one, Explained)], pools or [None] * len(scores)
-    with open_problem(classifier, x, **_question_of(explanations, given)) as problem:
+    with open_problem(classifier, x, **question_of(explanations, given)) as problem:
         for explanation in explanations:
             explanation.need_for(problem)
         features = [feature_scores(problem.space, *pair) for pair in zip(scores, pools, strict=True)]
@@ -109,7 +109,7 @@ def evaluate_together(
         return [replace(curve, settings=replace(curve.settings, pool=pool)) for curve, pool in curves]
 
 
-def _question_of(explanations: Sequence[Explained], given: dict[str, Any]) -> dict[str, Any]:
+def question_of(explanations: Sequence[Explained], given: dict[str, Any]) -> dict[str, Any]:
     """The keywords of `open_problem`: the caller's, or else those that the explanations were made with."""
     norms = {one.norm for one in explanations} - {2}
     if len(norms) > 1 and "norm" not in given:

@@ -112,9 +112,11 @@ class Explanation:
         return fingerprints(self.space)
 
     def title(self, row: int) -> str:
-        """The prediction."""
-        ids = [int(one[row]) for one in (self.label, self.contrast) if one is not None]
-        return ", not ".join(self.classifier.class_name(one).split(",")[0] for one in ids)
+        """The prediction in short, with its contrast."""
+        return self.goal.title(row, self.classifier)
+
+    def prediction(self, row: int) -> str:
+        return self.goal.prediction(row, self.classifier)
 
     @property
     def caption(self) -> str:
