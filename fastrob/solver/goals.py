@@ -3,6 +3,7 @@
 import difflib
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -47,8 +48,11 @@ class Goal(ABC):
         """(k, classes) a `blend` of margins that sums to 1, as weights on the logits."""
 
     @abstractmethod
-    def rivals(self, clean: Tensor) -> Tensor:
-        """(B, R) the margins worth attacking from logits `clean`, likeliest first; -1 stands for none."""
+    def rivals(self, clean: Tensor, sensitivity: Callable[[], Tensor]) -> Tensor:
+        """(B, R) the margins worth attacking from logits `clean`, likeliest first; -1 stands for none.
+
+        `sensitivity` measures (B, classes) how readily each logit moves.
+        """
 
     @abstractmethod
     def leads(self, logits: Tensor, source: Tensor) -> Tensor:
@@ -134,7 +138,7 @@ class Flip(Goal):
     def logit_weights(self, blend: Tensor, source: Tensor) -> Tensor:
         return (-blend).scatter_(1, self._own(source), 1)
 
-    def rivals(self, clean: Tensor) -> Tensor:
+    def rivals(self, clean: Tensor, sensitivity: Callable[[], Tensor]) -> Tensor:
         others = clean.scatter(1, self.label[:, None].clamp(min=0), -math.inf)
         ranked = others.topk(min(MOST_RIVALS, self.classes - 1))
         return ranked.indices.where(ranked.values > -math.inf, -1)
@@ -155,7 +159,7 @@ class Contrast(Goal):
     def logit_weights(self, blend: Tensor, source: Tensor) -> Tensor:
         return blend.scatter(1, self.contrast[source, None], -1)
 
-    def rivals(self, clean: Tensor) -> Tensor:
+    def rivals(self, clean: Tensor, sensitivity: Callable[[], Tensor]) -> Tensor:
         return self.label[:, None]
 
     def score(self, logits: Tensor, source: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -36,9 +37,14 @@ class Limits(Goal):
     def leads(self, logits: Tensor, source: Tensor) -> Tensor:
         return self.margins(logits, source)
 
-    def rivals(self, clean: Tensor) -> Tensor:
+    def rivals(self, clean: Tensor, sensitivity: Callable[[], Tensor]) -> Tensor:
+        """By the distance to each limit, since outputs may have any units, and all tolerances tie at x."""
         margins = self.margins(clean, torch.arange(len(clean), device=clean.device))
-        nearest, rivals = (one[:, : self._rival_count] for one in margins.sort(dim=1, stable=True))
+        distances, count = margins, self.margin_count // self.classes
+        if self.contrast is None and self.classes > 1:
+            rates = (sensitivity() * self.slope.abs()).repeat_interleave(count, 1)
+            distances, count = (margins / rates).nan_to_num().where(margins < math.inf, math.inf), MOST_RIVALS
+        nearest, rivals = (one[:, :count] for one in distances.sort(dim=1, stable=True))
         return rivals.where(nearest < math.inf, -1)
 
     def reached(self, logits: Tensor, source: Tensor) -> Tensor:
@@ -47,10 +53,6 @@ class Limits(Goal):
 
     def unflipped(self, source: Tensor) -> Tensor:
         return torch.full_like(source, -1)
-
-    @property
-    def _rival_count(self) -> int:
-        return MOST_RIVALS if self.contrast is None else self.margin_count // self.classes
 
     def _moved(self, logits: Tensor, source: Tensor) -> Tensor:
         """(k, outputs) from the origin, in units of margin. An output that does not count may be NaN."""
@@ -194,5 +196,5 @@ class Tolerance(Limits):
 
 def _with_tolerance(name: str, value: float, tolerance: float) -> str:
     """Both are rounded to the tolerance's third digit, or its units."""
-    digits = max(0, 2 - math.floor(math.log10(tolerance)))
+    digits = max(0, 2 - math.floor(math.log10(float(f"{tolerance:.3g}"))))
     return f"{name}{round(value, digits) + 0.0:.12g} ± {round(tolerance, digits):.12g}"

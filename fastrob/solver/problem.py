@@ -16,6 +16,7 @@ from fastrob.model.clearance import clearance
 from fastrob.model.heads import each_output
 from fastrob.model.outputs import Ending
 from fastrob.model.preparing import prepared
+from fastrob.model.sensitivity import sensitivity
 from fastrob.solver.goals import Contrast, Flip, Goal, contrast_classes
 from fastrob.solver.limits import Labels, Tolerance
 from fastrob.solver.stepping import Stepper
@@ -45,7 +46,9 @@ class Problem:
 
     @cached_property
     def rivals(self) -> Tensor:
-        return self.goal.rivals(self.clean)
+        return self.goal.rivals(
+            self.clean, partial(sensitivity, self.model, self.space, self.batch_rows, self.clean)
+        )
 
     @cached_property
     def stepper(self) -> Stepper:
