@@ -98,7 +98,7 @@ def _save_part(
         if explanation.batch.feature_names is None and explanation.scores.ndim > 2:
             shape = explanation.scores.shape[1:]
             features = [str(tuple(map(int, np.unravel_index(one, shape)))) for one in features]
-        prediction = loaded.classifier.class_name(int(explanation.label[row]))
+        prediction = explanation.prediction(row)
         top = {f"top {rank}": str(feature) for rank, feature in enumerate(features, 1)}
         rows.append({"number": place, "input": loaded.names[place], "prediction": prediction, **top})
     return rows
@@ -107,10 +107,8 @@ def _save_part(
 def _draw(explanation: Explanation, row: int, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=explanation.classifier.painter.inches, layout="constrained")
-    axes = figure.add_subplot()
-    explanation.draw(axes, row)
-    axes.set_title(explanation.title(row), fontsize=10, parse_math=False)
+    figure = Figure(figsize=explanation.inches, layout="constrained")
+    explanation.draw(figure.add_subplot(), row)
     figure.savefig(path, dpi=_PICTURE_DPI)
 
 

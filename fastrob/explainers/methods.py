@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fastrob.explainers import baselines, greedy
+from fastrob.explainers.found import Found
 from fastrob.explainers.options import Options
 from fastrob.solver import Problem
 
@@ -13,7 +14,7 @@ from fastrob.solver import Problem
 @dataclass(frozen=True)
 class Method:
     title: str
-    run: Callable[[Problem, Options], Tensor]  # to scores (B, F)
+    run: Callable[[Problem, Options], Tensor | Found]  # to scores (B, F)
     options: tuple[str, ...] = ()  # the fields of Options that it reads, besides criterion
     optimises: bool = False  # whether its ranking depends on the criterion
     contrastive: bool = True  # whether it takes a contrast

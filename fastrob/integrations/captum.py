@@ -21,7 +21,7 @@ __all__ = ["GreedyAS"]
 
 
 class GreedyAS(Attribution):  # type: ignore[misc]
-    """Greedy-AS (Hsieh et al., ICLR 2021). Scores are non-negative, and only their order has a meaning.
+    """Greedy-AS (Hsieh et al., ICLR 2021). Scores are never negative.
 
     Args:
         forward_func: the model, or a `fastrob.Classifier` with its groups, scale and other settings.

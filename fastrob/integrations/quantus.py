@@ -19,7 +19,7 @@ from quantus.helpers.enums import DataType, EvaluationCategory, ModelType, Score
 
 __all__ = ["Necessity", "Sufficiency", "explain_func"]
 
-_SPACE_OPTIONS = ("groups", "scale", "frozen", "threshold")
+_SPACE_OPTIONS = ("groups", "scale", "frozen", "threshold", "tolerance", "multi_label")
 
 
 def _split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -53,7 +53,7 @@ class _RobustnessMetric(Metric):  # type: ignore[misc]
             bounds: `(lower, upper)` of valid inputs, or None if they are unbounded.
             abs: rank the attributions by magnitude.
             return_auc_per_sample: False gives each input's curve in place of the area under it.
-            options: `groups`, `scale`, `frozen` and `threshold` as for `fastrob.Classifier`, and keywords of
+            options: keywords of `fastrob.Classifier`, such as `groups` and `threshold`, and keywords of
                 `fastrob.evaluate`, such as `norm`, `fractions`, `pool` and `seed`.
         """
         super().__init__(
@@ -170,7 +170,7 @@ def explain_func(
         explainer: the method to use whatever the key is.
         widen_bounds: accept inputs outside the bounds, for metrics that add noise to them.
         device: Quantus passes it; the work runs where the model is.
-        options: `groups`, `scale`, `frozen` and `threshold` as for `fastrob.Classifier`, and keywords of
+        options: keywords of `fastrob.Classifier`, such as `groups` and `threshold`, and keywords of
             `fastrob.explain`, such as `criterion` and `seed`.
     """
     space, options = _split(options)

@@ -2,7 +2,8 @@
 
 They attribute to any class, where fastrob explains the prediction. One rule joins the two: the features that
 matter to a target are those that most easily change whether it is predicted. For the predicted class that is
-a flip to any other; for another class it is a flip to that class.
+a flip to any other; for another class it is a flip to that class. Where the outputs are not rival classes,
+the target is the one that must change.
 """
 
 import copy
@@ -23,7 +24,7 @@ from fastrob.solver.goals import checked_classes
 
 UNSET: Any = object()  # None already means "unbounded".
 # Besides the Greedy family, the methods that score a boundary alike from both of its sides.
-_UNSIGNED = ("grad", "cfx", "random")
+_UNSIGNED = ("grad", "smoothgrad", "cfx", "random")
 
 
 def as_classifier(model: Any, bounds: Any, **space: Any) -> Classifier:
@@ -92,7 +93,16 @@ def questions(
     whole = inputs.batch(classifier)
     with open_problem(classifier, whole, contrast=contrast) as problem:
         label, classes = problem.goal.label.cpu(), problem.goal.classes
+        exclusive = problem.goal.exclusive
         rival = None if problem.goal.contrast is None else problem.goal.contrast.cpu()
+    if not exclusive:
+        if target is not None and contrast is not None:
+            raise ValueError(
+                "target and contrast each name the one output that must change; give one of them"
+            )
+        chosen = rival if target is None else _target_classes(target, len(label), classes)
+        yield Question(torch.arange(len(label)), classifier, whole, chosen, on_target=True)
+        return
     wanted = label if target is None or len(label) == 0 else _target_classes(target, len(label), classes)
     if rival is not None and (rival == wanted).any():
         row = int((rival == wanted).nonzero()[0])
@@ -101,8 +111,8 @@ def questions(
     if (wanted == label).all():
         yield Question(torch.arange(len(label)), classifier, whole, rival, on_target=True)
     elif rival is None:
-        for chosen, goal in ((wanted == label, None), (wanted != label, wanted)):
-            if len(rows := chosen.nonzero()[:, 0]):
+        for among, goal in ((wanted == label, None), (wanted != label, wanted)):
+            if len(rows := among.nonzero()[:, 0]):
                 batch = inputs.batch(classifier, rows)
                 yield Question(rows, classifier, batch, None if goal is None else goal[rows], goal is None)
     else:

@@ -3,20 +3,19 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 from torch import Tensor
 
 from fastrob.checks import as_tensor, one_of
-from fastrob.criteria.ranking import POOLS, feature_scores
+from fastrob.criteria.ranking import POOLS
 from fastrob.explainers import METHODS, Explanation
 from fastrob.explainers.explain import explained
+from fastrob.explainers.foreign import Foreign, given, name_of
 from fastrob.explainers.options import Options
-from fastrob.solver import Problem
-from fastrob.study.foreign import arity, draws_at_random, is_captum, per_input_keywords, run_foreign
+from fastrob.explainers.rows import pick
+from fastrob.explainers.stand_in import is_captum
 from fastrob.study.identity import described
-from fastrob.study.inputs import pick
 from fastrob.study.runner import Part, Runner
 
 MOST_METHODS = 32
@@ -78,40 +77,39 @@ class BuiltIn(Contender):
 
 
 @dataclass(frozen=True, eq=False)
-class Foreign(Contender):
+class Code(Contender):
     """A Captum object or class, or a function."""
 
-    method: Any
-    pool: str | None
+    code: Foreign
     seeded: bool = False  # whether it needs the global generators seeded
 
     @property
     def per_input(self) -> dict[str, Any]:
-        return {name: self.options[name] for name in self.options.keys() & per_input_keywords(self.method)}
+        return self.code.per_input
 
     def optimised_for(self, criterion: str) -> str | None:
-        ours = _name_of(self.method) == "GreedyAS"  # behind Captum's interface
-        return getattr(self.method, "options", {}).get("criterion", "necessity") if ours else None
+        ours = name_of(self.code.method) == "GreedyAS"  # behind Captum's interface
+        return getattr(self.code.method, "options", {}).get("criterion", "necessity") if ours else None
 
     def prepared(self, runner: Runner) -> Self:
-        with runner.first(2) as part:
-            return replace(self, seeded=draws_at_random(lambda: self.explain(part, None).scores))
+        with runner.first(1) as part:
+            return replace(self, seeded=self._code_of(part).draws_at_random(part.problem))
 
     def explain(self, part: Part, criterion: str | None) -> Explanation:
-        problem, space = part.problem, part.problem.space
-        scores, gradients = run_foreign(self.method, self._options_of(part), problem, self.seeded)
-        # Captum scores elements, even where there are just as many groups in another order.
-        one_each = is_captum(self.method) and space.feature_shape == space.input_shape
-        return _explanation(problem, scores, self.pool or ("sum" if one_each else None), gradients)
+        return self._code_of(part).explain(part.problem, self.seeded)
 
     def describe(self) -> dict[str, Any]:
-        kind = "captum" if is_captum(self.method) else "function"
+        method = self.code.method
+        kind = "captum" if is_captum(method) else "function"
         return {
             "kind": kind,
-            "name": _name_of(self.method),
+            "name": name_of(method),
             "options": described(self.options),
-            "pool": self.pool,
+            "pool": self.code.pool,
         }
+
+    def _code_of(self, part: Part) -> Foreign:
+        return replace(self.code, keywords=self._options_of(part))
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,13 +129,11 @@ class Precomputed(Contender):
         return as_tensor("scores", pick(self.scores, part.rows))
 
     def explain(self, part: Part, criterion: str | None) -> Explanation:
-        made, label = self.made, part.problem.goal.label
-        if made is not None and not pick(made.label, part.rows).to(label).equal(label):
-            raise ValueError(
-                "it explains other predictions than these; use the same model and inputs, in one order"
-            )
+        made = self.made
+        if made is not None:
+            made.need_for(part.problem, part.rows)
         scores = self.rows_of(part)[:, : widths[1]] if (widths := self.widths(part)) else self.rows_of(part)
-        return _explanation(part.problem, scores, self.pool, math.nan if made is None else made.gradients)
+        return given(part.problem, scores, "given", self.pool, math.nan if made is None else made.gradients)
 
     def widths(self, part: Part) -> tuple[int, int] | None:
         """The length of a row of scores, and how much of it these inputs use, where inputs may differ in
@@ -151,11 +147,6 @@ class Precomputed(Contender):
 
     def describe(self) -> dict[str, Any]:
         return {"kind": "array", "name": "precomputed", "options": {}, "pool": self.pool}
-
-
-def _explanation(problem: Problem, scores: Tensor, pool: str | None, gradients: float) -> Explanation:
-    pool = pool if scores.shape[1:] == problem.space.input_shape else None
-    return Explanation.of(problem, feature_scores(problem.space, scores, pool), "given", None, gradients)
 
 
 def contenders_of(
@@ -201,13 +192,7 @@ def _labelled(methods: Any) -> dict[str, Any]:
 def _name_of(method: Any) -> str:
     if isinstance(method, str | Explanation):
         return method if isinstance(method, str) else method.method
-    if isinstance(method, partial):
-        return _name_of(method.func)
-    if is_captum(owner := getattr(method, "__self__", None)):
-        return _name_of(owner)
-    if callable(method) or is_captum(method):
-        return getattr(method, "__name__", type(method).__name__).strip("<>")
-    return "scores"
+    return name_of(method) if callable(method) or is_captum(method) else "scores"
 
 
 def _contender(label: str, method: Any, options: dict[str, Any], pool: str | None) -> Contender:
@@ -223,13 +208,9 @@ def _contender(label: str, method: Any, options: dict[str, Any], pool: str | Non
         return BuiltIn(options, method)
     if (pool := options.pop("pool", pool)) is not None:
         one_of("pool", pool, POOLS)
-    if isinstance(method, partial) and is_captum(getattr(method.func, "__self__", None)):
-        method, options = method.func, method.keywords | options
-    if is_captum(owner := getattr(method, "__self__", method)):
-        return Foreign(options, owner, pool)
-    if callable(method):
-        arity(method, options)
-        return Foreign(options, method, pool)
+    if callable(method) or is_captum(method):
+        code = Foreign.of(method, options, pool)
+        return Code(code.keywords, code)
     if options:
         raise ValueError(f"{label!r} is precomputed, so its only option is pool, not {next(iter(options))}")
     if isinstance(method, Explanation):

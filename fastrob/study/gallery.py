@@ -39,10 +39,9 @@ def examples(
 def _panel(explanation: Explanation, row: int) -> dict[str, Any]:
     from matplotlib.figure import Figure
 
-    classifier = explanation.classifier
     if (html := explanation.html(row)) is not None:
         return {"html": html}
-    figure, picture = Figure(figsize=classifier.painter.inches, layout="constrained"), io.BytesIO()
+    figure, picture = Figure(figsize=explanation.inches, layout="constrained"), io.BytesIO()
     explanation.draw(figure.add_subplot(), row)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -54,4 +53,4 @@ def _panel(explanation: Explanation, row: int) -> dict[str, Any]:
             pad_inches=0.02,
             pil_kwargs={"quality": 90},
         )
-    return {"webp": base64.b64encode(picture.getvalue()).decode(), "inches": classifier.painter.inches[0]}
+    return {"webp": base64.b64encode(picture.getvalue()).decode(), "inches": explanation.inches[0]}

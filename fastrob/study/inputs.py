@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils import data
 
 from fastrob.checks import as_tensor
+from fastrob.explainers.rows import following, pick
 from fastrob.model import Batch
 
 _INPUT_KEYS = ("x", "input", "inputs", "image", "img", "pixel_values", "text", "sentence")
@@ -98,14 +99,6 @@ def unsteady_data() -> ValueError:
     )
 
 
-def pick(values: Any, rows: Sequence[int]) -> Any:
-    """Some rows of a tensor, an array, a frame or a list. A range is sliced, so a mapped file stays lazy."""
-    if isinstance(values, list | tuple):
-        return [values[row] for row in rows]
-    where = slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)
-    return getattr(values, "iloc", values)[where]
-
-
 def batch_rows(batch: Batch, rows: Sequence[int]) -> Batch:
     """Some inputs of a batch, each with all that belongs to it."""
     count, axes = len(batch), np.ndim(batch.x)
@@ -125,8 +118,16 @@ def batch_rows(batch: Batch, rows: Sequence[int]) -> Batch:
     def listed(value: Any) -> Any:
         return pick(value, rows) if hasattr(value, "__len__") and len(value) == count else value
 
+    def limit(name: str) -> Any:
+        value = getattr(batch, name)
+        if value is not None and np.ndim(value) and len(value) != count:
+            raise ValueError(f"{name} has {len(value)} entries for {count} inputs; give one per input")
+        return pick(value, rows) if np.ndim(value) else value
+
     return replace(
         batch,
+        threshold=limit("threshold"),
+        tolerance=limit("tolerance"),
         x=pick(batch.x, rows),
         args=[argument(value) for value in batch.args]
         if isinstance(batch.args, tuple | list)
@@ -140,17 +141,6 @@ def batch_rows(batch: Batch, rows: Sequence[int]) -> Batch:
         feature_names=listed(batch.feature_names),
         raw=listed(batch.raw),
     )
-
-
-def following(name: str, value: Any, rows: Sequence[int], count: int, axes: int) -> Any:
-    """The rows of a value that has `axes` axes and one row for each of `count` inputs; any other, whole."""
-    if not (hasattr(value, "ndim") or isinstance(value, list | tuple)) or np.ndim(value) != axes:
-        return value
-    if len(value) not in (1, count):
-        raise ValueError(
-            f"{name} has {len(value)} rows for {count} inputs; give one for all, or one per input"
-        )
-    return pick(value, rows) if len(value) == count else value
 
 
 def _is_one_input(x: Any) -> bool:

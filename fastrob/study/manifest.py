@@ -15,7 +15,7 @@ from fastrob.criteria.ranking import checked_fractions
 from fastrob.criteria.removal import Reference
 from fastrob.model.modules import weights_of
 from fastrob.solver import Problem, Search
-from fastrob.study.contenders import Foreign, Precomputed
+from fastrob.study.contenders import Code, Precomputed
 from fastrob.study.folder import FORMAT
 from fastrob.study.identity import described, digest, model_sketch, noise_share, sketch
 from fastrob.study.runner import Part, Runner
@@ -41,7 +41,7 @@ def manifest_of(study: Study, runner: Runner) -> dict[str, Any]:
         problem = part.problem
         model, sketches = _model(problem), {"model": model_sketch(problem), "methods": {}}
         for label, one in study.contenders.items():
-            if isinstance(one, Foreign):
+            if isinstance(one, Code):
                 with blaming(label):
                     scores = one.explain(part, None).scores.flatten(1)
                 sketches["methods"][label] = sketch(scores, max(noise_share(problem), _LEAST_SCORE_NOISE))

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from fastrob.checks import InputError, generator, whole_number
+from fastrob.explainers.rows import following
 from fastrob.model import Batch, Classifier
 from fastrob.model.modules import borrowed, is_sharded
 from fastrob.progress import progress
 from fastrob.solver import Problem, open_problem
 from fastrob.study.identity import digest
-from fastrob.study.inputs import Source, following, open_inputs, unsteady_data
+from fastrob.study.inputs import Source, open_inputs, unsteady_data
 from fastrob.study.ranks import World
 
 T = TypeVar("T")
@@ -161,4 +162,5 @@ class Runner:
 
 
 def batch_digest(batch: Batch) -> str:
-    return digest(batch.x, batch.args, batch.kwargs, batch.groups, batch.frozen, batch.bounds)
+    limits = batch.bounds, batch.threshold, batch.tolerance
+    return digest(batch.x, batch.args, batch.kwargs, batch.groups, batch.frozen, *limits)

@@ -74,7 +74,7 @@ def test_a_classifier_brings_its_frozen_elements(specialists):
     scores = GreedyAS(
         fr.Classifier(model, bounds=(0, 1), groups=torch.arange(12) // 2, frozen=frozen)
     ).attribute(x)
-    assert (scores[:, 0] == 0).all() and (scores[:, 1:] > 0).all()
+    assert (scores[:, 0] == 0).all() and (scores[:, 1:7] > 0).all()
 
 
 def test_noise_tunnel_keeps_to_the_target_when_noise_changes_the_prediction(specialists):

@@ -9,7 +9,6 @@ from study_cases import QUICK, classifier, inputs, network, numbers, run
 from torch import nn
 
 import fastrob as fr
-from fastrob.criteria import evaluate_together
 
 GROUPS = torch.tensor([0, 0, 1, 1, 2, 2, 3, 3, 4, 4])
 
@@ -44,9 +43,8 @@ def test_each_criterion_judges_the_ranking_made_for_it():
     made = {goal: fr.explain(clf, x, criterion=goal, budget=300, seed=3) for goal in criteria[:2]}
     for criterion, goal in zip(criteria, (*criteria[:2], "sufficiency", "necessity"), strict=True):
         rankings = [made[goal], fr.explain(clf, x, "random", seed=3)]
-        curves = evaluate_together(
-            clf, x, rankings, criterion, fractions=QUICK["fractions"], solver=QUICK["solver"], seed=3
-        )
+        judge = {"fractions": QUICK["fractions"], "solver": QUICK["solver"] if criterion == goal else None}
+        curves = [fr.evaluate(clf, x, ranking, criterion, **judge, seed=3) for ranking in rankings]
         for method, curve in zip(("greedy-as", "random"), curves, strict=True):
             assert areas(report, method, criterion) == pytest.approx(curve.auc.numpy(), rel=1e-5, abs=1e-4)
     assert "greedy-as optimises the robustness criteria" in report.verdict()[-1]
@@ -204,7 +202,7 @@ def with_value(x, row, value):
         ({"methods": [lambda x: x[0]]}, "return a row for each"),
         ({"methods": [inputs(9)]}, "scores for 9 inputs, but x holds 10"),
         ({"methods": [with_value(inputs(), 9, math.nan)]}, "input 9 has scores that hold NaN"),
-        ({"methods": [fr.explain(classifier(), inputs(seed=1), "grad")]}, "explains other predictions"),
+        ({"methods": [fr.explain(classifier(), inputs(seed=1), "grad")]}, "not the input that was explained"),
         ({"options": {"gard": {}}}, "unknown label in options"),
         ({"options": {"grad": {"budget": 3}}}, "takes no budget"),
         ({"options": {"budget": 3}}, "a dict for each method"),

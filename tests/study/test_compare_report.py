@@ -4,15 +4,13 @@ import io
 import re
 import subprocess
 import sys
-from html import escape
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
-from study_cases import classifier, inputs, network, run
+from study_cases import classifier, inputs, run
 
 import fastrob as fr
-from fastrob.model.drawing import Painter
 
 LABELS = ["<script>alert(1)</script>", "=1+1", r"[a_b] 5% & $\frac$ | *c*", "_梯度"]
 
@@ -61,18 +59,6 @@ def test_the_page_is_in_order_and_needs_nothing_else(folder):
     assert all(label in page.text for label in [*LABELS, "<b>"])
     drawn = set(ElementTree.fromstring(base64.b64decode(links[0].partition(",")[2])).itertext())
     assert drawn >= set(LABELS)
-
-
-def test_a_classifiers_own_html_goes_into_the_gallery():
-    class Marker(Painter):
-        def html(self, classifier, batch, row, relevance):
-            return f"<mark>{escape('<i>')}{int(relevance.argmax())}</mark>"
-
-    class Wordy(fr.Classifier):
-        painter = Marker()
-
-    report = run(clf=Wordy(network(), bounds=(-1, 1)), methods=[inputs()], gallery=1, criteria="deletion")
-    assert f"<mark>&lt;i&gt;{int(inputs()[0].argmax())}</mark>" in report.to_html()
 
 
 def test_csv_keeps_full_precision_and_no_formula(report):

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrob.criteria.maps import over_elements
+from fastrob.criteria.maps import covers_image, map_scores
+from fastrob.explainers.baselines.simple import linear_score
 from fastrob.explainers.options import Options
 from fastrob.extras import require
 from fastrob.model.modules import parts_of, unwrapped
@@ -45,7 +46,7 @@ def gradcam(problem: Problem, options: Options) -> Tensor:
                 f"layer is a {type(layer).__name__} that gives no feature map or patch tokens when the model "
                 "runs; leave it out, or name an earlier one"
             )
-        return problem.goal.score(logits, source)
+        return linear_score(problem, logits, source)
 
     scores = []
     with layer.register_forward_hook(through_tap), torch.enable_grad(), problem.model.autograd.context():
@@ -54,7 +55,7 @@ def gradcam(problem: Problem, options: Options) -> Tensor:
                 space.x[source].requires_grad_(), additional_forward_args=source, relu_attributions=True
             )
             cams = cams.detach()[: len(source), 0].to(space.x)
-            scores.append(space.pool(over_elements(space, cams), source, "mean"))
+            scores.append(map_scores(space, cams, source))
     problem.model.gradients += len(space)
     return torch.cat(scores)
 
@@ -66,10 +67,7 @@ def _feature_maps(problem: Problem, output: Any) -> Tensor | None:
     height, width = problem.space.input_shape[1:]
     if output.ndim == 4:
         for maps in (output, output.permute(0, 3, 1, 2)):
-            h, w = maps.shape[2:]
-            # Unpadded filters trim both sides alike, and strides round each.
-            proportional = abs(h * width - w * height) <= 2 * max(height, width)
-            if h * w > 1 and h <= height and w <= width and proportional:
+            if maps.shape[2:].numel() > 1 and covers_image(problem.space, maps.shape[2:]):
                 return maps
     if output.ndim == 3:
         for patch in range(1, min(height, width)):
@@ -95,7 +93,7 @@ def _last_layer(problem: Problem) -> nn.Module:
         for module in parts_of(problem.classifier.network)[0]:
             if not isinstance(module, _NOT_FEATURES):
                 hooks.enter_context(module.register_forward_hook(note))
-        score = problem.goal.score(problem.logits(problem.space.x[first].requires_grad_(), first), first)
+        score = linear_score(problem, problem.logits(problem.space.x[first].requires_grad_(), first), first)
         for module, output in reversed(outputs):
             (gradient,) = torch.autograd.grad(score, output, retain_graph=True, materialize_grads=True)
             if _feature_maps(problem, gradient).any():  # type: ignore[union-attr]

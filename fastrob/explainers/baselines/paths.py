@@ -17,7 +17,6 @@ from fastrob.explainers.baselines.references import (
     reference_of,
     samples_of,
 )
-from fastrob.explainers.baselines.simple import score_gradient
 from fastrob.explainers.options import Options
 from fastrob.model.space import rows_of
 from fastrob.solver import Problem
@@ -56,7 +55,7 @@ def _along(problem: Problem, source: Tensor, start: Tensor, share: Tensor) -> Te
     """(k, n) the path from `start` to x, times the gradient at a `share` (k,) of the way."""
     x = problem.space.x[source]
     start = start.where(rows_of(problem.space.movable, source), x)
-    return (x - start) * score_gradient(problem, start.lerp(x, share[:, None]), source)
+    return (x - start) * problem.score_gradient(start.lerp(x, share[:, None]), source)
 
 
 def _starts(problem: Problem, background: Any, wanted: int) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from fastrob.checks import generator
 from fastrob.criteria.ranking import pooled
 from fastrob.explainers.baselines.references import mean_over, own_seed, samples_of
+from fastrob.explainers.found import Found
 from fastrob.explainers.options import Options
 from fastrob.model.space import rows_of
 from fastrob.progress import progress
@@ -24,6 +25,12 @@ _NOISY_COPIES, _MOST_COPIES, _NOISE = 50, 100_000, 0.15
 def score_gradient(problem: Problem, points: Tensor, source: Tensor) -> Tensor:
     """(k, n) the gradient of the class's logit, less the contrast class's if there is one."""
     return problem.gradient(points, source, problem.goal.score_weights(source).to(points))[1]
+
+
+def linear_score(problem: Problem, logits: Tensor, source: Tensor) -> Tensor:
+    """(k,) what that is the gradient of."""
+    weights = problem.goal.score_weights(source).to(logits)
+    return (weights * logits.where(weights != 0, 0)).sum(1)
 
 
 def grad(problem: Problem, options: Options) -> Tensor:
@@ -50,14 +57,14 @@ def smoothgrad(problem: Problem, options: Options) -> Tensor:
     return pooled(space, mean_over(problem, samples, size) * space.scale, options.pool or "sum")
 
 
-def cfx(problem: Problem, options: Options) -> Tensor:
+def cfx(problem: Problem, options: Options) -> Found:
     """The norm of each feature's change in the nearest counterfactual."""
     space, everyone, norm = problem.space, problem.space.everyone, problem.norm
     change = torch.zeros_like(space.x)
     jobs = Jobs(everyone, lambda ids: space.counted[ids])
     with progress(len(space), "explain") as advance:
         for solved in solver_for(problem, options.solver or _THOROUGH).solve(jobs):
-            change[solved.ids] = (solved.witness - space.x[solved.ids]).abs() / space.scale
+            change[solved.ids] = (solved.witness - space.x[solved.ids]) / space.scale
             advance(len(solved.ids))
     if unflipped := (space.counted.any(1) & ~change.any(1)).nonzero()[:, 0].tolist():
         warnings.warn(
@@ -66,8 +73,8 @@ def cfx(problem: Problem, options: Options) -> Tensor:
             stacklevel=3,
         )
     if norm == math.inf:
-        return space.pool(change, everyone, "amax")
-    return torch.pow(space.pool(change**norm, everyone), 1 / norm)
+        return Found(space.pool(change.abs(), everyone, "amax"), change)
+    return Found(space.pool(change.abs() ** norm, everyone) ** (1 / norm), change)
 
 
 def random(problem: Problem, options: Options) -> Tensor:
