@@ -33,7 +33,12 @@ def model_name(model: Any) -> str | None:
 
 
 def from_transformers(
-    task: str, name: str, extra: str, trust_remote_code: bool, safetensors_only: bool
+    task: str,
+    name: str,
+    extra: str,
+    trust_remote_code: bool,
+    safetensors_only: bool,
+    mend: str = "give a checkpoint that was fine-tuned for classification",
 ) -> Any:
     """Loads with the auto class `task`, and refuses a checkpoint that would get a random head."""
     model, loading = getattr(require("transformers", extra), task).from_pretrained(
@@ -46,7 +51,7 @@ def from_transformers(
     if missing := sorted(loading["missing_keys"]):
         raise ValueError(
             f"model {name!r} has no trained weights for {', '.join(missing[:4])}, so its answers would be "
-            "random; give a checkpoint that was fine-tuned for classification"
+            f"random; {mend}"
         )
     return model
 

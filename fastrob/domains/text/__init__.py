@@ -1,1 +1,1 @@
-"""Text: words as features, moved in embedding space."""
+"""Text: words as features, which other words replace, or whose embeddings move."""

@@ -1,112 +1,156 @@
-"""A text model whose words move in embedding space."""
+"""Builds a classifier of texts from what the caller has: a name, a model, a tokenizer."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
+from torch import nn
 
-from fastrob.checks import InputError, InputTypeError, whole_number
+from fastrob.checks import one_of, whole_number
 from fastrob.domains.loading import Device, from_transformers, label_names, model_name, place
+from fastrob.domains.text.encoding import TextClassifier, WordClassifier
+from fastrob.domains.text.heads import NextToken, Similarity, is_causal, is_sentence_transformer
 from fastrob.domains.text.network import OnEmbeddings
-from fastrob.domains.text.showing import TextPainter
-from fastrob.domains.text.words import PieceReader, Reading, WordReader
+from fastrob.domains.text.readers import PieceReader, Reader, WordReader
+from fastrob.domains.text.rewriting import Lexicon
 from fastrob.extras import require
-from fastrob.model import Batch, Classifier
-from fastrob.model.flags import exact_cuda
-from fastrob.model.modules import borrowed
 
-MOST_CHARACTERS = 1_000_000
+__all__ = ["TextClassifier", "text_classifier"]
+
+PERTURBATIONS = ("words", "embeddings")
 # A tokenizer with no limit reports a huge one.
 _NO_LIMIT = 10**9
-_PADDING_TRIAL = ("a", "it is not a good one , and that is all there is to it")
-_PADDING_ROUNDINGS = 32
 
 
-class TextClassifier(Classifier):
-    """Made by `text_classifier`."""
+def text_classifier(
+    model: Any,
+    tokenizer: Any = None,
+    *,
+    perturb: str = "embeddings",
+    replacements: Collection[str] | None = None,
+    similarity: bool = False,
+    vocabulary: Mapping[str, int] | None = None,
+    unknown: str | None = None,
+    special: Collection[str] = (),
+    embedding: nn.Module | None = None,
+    max_length: int | None = None,
+    truncate: bool = False,
+    threshold: Any = None,
+    tolerance: Any = None,
+    multi_label: bool | None = None,
+    class_names: Sequence[str] | None = None,
+    device: Device = None,
+    trust_remote_code: bool = False,
+    safetensors_only: bool = False,
+) -> TextClassifier:
+    """A classifier of texts, or of pairs of them. A feature is a word.
 
-    model: OnEmbeddings
-    painter = TextPainter()
+    Args:
+        model: a Hugging Face name, folder or model, or a module from ids (rows, tokens) to class scores.
+            If its `forward` has an argument `lengths` or `attention_mask`, that is filled in. The classes of
+            a causal language model are its next token.
+        tokenizer: a Hugging Face tokenizer, or with `vocabulary` a function from a text to its tokens.
+        perturb: "words" replaces words with real ones, at a cost of 1 each inside the norm. "embeddings"
+            moves their vectors freely, as the paper does, and epsilon is the distance moved.
+        replacements: the words that may replace others; by default the common ones of the vocabulary.
+        similarity: the model turns a text into a vector, and the output is the cosine of a pair's two. Give
+            a `threshold` or a `tolerance` with it. A name is then loaded by sentence-transformers.
+        vocabulary: each token's id.
+        unknown: the token that stands for those outside the vocabulary.
+        special: tokens that the function adds, which never change.
+        embedding: the layer whose output is x; by default `get_input_embeddings()` or the only one.
+        max_length: the most tokens in a text; by default the model's own limit.
+        truncate: explains the part of a longer text that fits, instead of refusing it.
+        threshold, tolerance, multi_label, class_names: as for `Classifier`.
+        device: where to move the model. One loaded by name goes to the GPU if there is one.
+        trust_remote_code: lets a Hugging Face repository run its own Python code.
+        safetensors_only: refuses a checkpoint in torch's own format, which is otherwise read as weights only.
+    """
+    if one_of("perturb", perturb, PERTURBATIONS) != "words" and replacements is not None:
+        raise ValueError("replacements is for perturb='words'; leave one of them out")
+    if name := model_name(model):
+        load = _sentence_encoder if similarity else _classifier_or_language_model
+        model = load(name, trust_remote_code, safetensors_only)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a name, a folder or a torch module, not {type(model).__name__}")
+    place(model, device, loaded_here=name is not None)
+    if is_sentence_transformer(model):
+        similarity, tokenizer = True, model.tokenizer if tokenizer is None else tokenizer
+    tokenizer = _tokenizer(name if tokenizer is None else tokenizer, trust_remote_code)
+    reader = _reader(tokenizer, vocabulary, unknown, special, _most_tokens(model, tokenizer, max_length))
 
-    def __init__(
-        self, model: OnEmbeddings, reader: PieceReader | WordReader, truncate: bool, **options: Any
-    ) -> None:
-        super().__init__(model, bounds=None, **options)
-        self.reader, self.truncate = reader, truncate
-        self._pad = getattr(getattr(model.network, "config", None), "pad_token_id", None) or 0
-        if hasattr(model.network, "config") and isinstance(reader, PieceReader):
-            model.takes_padding = self._ignores_padding()
+    kind = Similarity if similarity else NextToken if is_causal(model) else OnEmbeddings
+    wrapped = kind(model, _embedding_of(model) if embedding is None else embedding)
+    if class_names is None and not similarity:
+        class_names = _token_names(model, tokenizer) if kind is NextToken else label_names(model)
+    head = {"threshold": threshold, "tolerance": tolerance, "multi_label": multi_label}
+    if perturb == "embeddings":
+        return TextClassifier(wrapped, reader, truncate, class_names=class_names, **head)
+    lexicon = Lexicon(reader, replacements)
+    return WordClassifier(wrapped, reader, truncate, lexicon, class_names=class_names, **head)
 
-    @property
-    def network(self) -> Any:
-        return self.model.network
 
-    def encode(self, inputs: Any) -> Batch:
-        """Takes a str or a list of them. x is (texts, tokens, width), and `raw` has each text's `Reading`."""
-        if isinstance(inputs, Batch):
-            return inputs
-        if (
-            isinstance(inputs, Tensor | Mapping)
-            or hasattr(inputs, "columns")
-            or not isinstance(inputs, Iterable)
-        ):
-            raise TypeError(f"x must be a str or a list of str, not {type(inputs).__name__}")
-        texts = [inputs] if isinstance(inputs, str | bytes) else inputs
-        return self._batch([self._read(row, text) for row, text in enumerate(texts)])
+def _classifier_or_language_model(name: str, trust_remote_code: bool, safetensors_only: bool) -> Any:
+    """Loads a checkpoint as what it was saved as."""
+    transformers = require("transformers", "text")
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    causal = any(saved.endswith(("ForCausalLM", "LMHeadModel")) for saved in config.architectures or ())
+    task = "AutoModelForCausalLM" if causal else "AutoModelForSequenceClassification"
+    mend = (
+        "give a checkpoint that was fine-tuned for classification, or for sentence embeddings similarity=True"
+    )
+    return from_transformers(task, name, "text", trust_remote_code, safetensors_only, mend)
 
-    def _read(self, row: int, text: Any) -> Reading:
-        if not isinstance(text, str):
-            raise InputTypeError(row, f"must be a str, not {type(text).__name__}: {text!r:.60}")
-        if len(text) > MOST_CHARACTERS:
-            raise InputError(
-                row, f"has {len(text):,} characters, past the limit of {MOST_CHARACTERS:,}; split it"
-            )
-        reading = self.reader(str(text))
-        if reading.truncated and not self.truncate:
-            raise InputError(
-                row,
-                f"is longer than the {self.reader.most_tokens} tokens allowed; shorten "
-                "it, or give text_classifier truncate=True to explain only the part that fits",
-            )
-        if not reading.words:
-            raise InputError(row, f"has no words: {text!r:.60}")
-        return reading
 
-    def _batch(self, readings: Sequence[Reading]) -> Batch:
-        def padded(rows: Iterable[Sequence[int]], value: int) -> Tensor:
-            tensors = [torch.tensor(row, dtype=torch.int64) for row in rows]
-            return pad_sequence(tensors, True, value) if tensors else torch.zeros(0, 1, dtype=torch.int64)
+def _sentence_encoder(name: str, trust_remote_code: bool, safetensors_only: bool) -> Any:
+    return require("sentence_transformers", "similarity").SentenceTransformer(
+        name,
+        device="cpu",
+        trust_remote_code=trust_remote_code,
+        model_kwargs={"use_safetensors": safetensors_only or None, "dtype": "float32"},
+    )
 
-        tokens = {
-            name: padded(
-                (one.inputs[name] for one in readings), max(0, self._pad) if name == "input_ids" else 0
-            )
-            for name in (readings[0].inputs if readings else ["input_ids"])
-        }
-        tokens["attention_mask"] = padded(([1] * len(one.word_of) for one in readings), 0)
-        words = padded((one.word_of for one in readings), -1)[..., None]
-        x = self.model.embed(tokens["input_ids"])
-        return Batch(
-            x,
-            kwargs={name: values.to(x.device) for name, values in tokens.items()},
-            groups=words.clamp(min=0),
-            frozen=words < 0,
-            feature_names=[one.words for one in readings],
-            raw=readings,
-        )
 
-    def _ignores_padding(self) -> bool:
-        """Whether the attention mask hides padding from the model; a convolution sees past it."""
-        batch = self._batch([self.reader(text) for text in _PADDING_TRIAL])
-        with borrowed(self.model), exact_cuda() if batch.x.is_cuda else nullcontext():
-            alone = self.model(batch.x, **batch.kwargs)
-            x = batch.x.where(batch.kwargs["attention_mask"][..., None] > 0, batch.x[1])
-            padded = self.model.in_one_pass(x, dict(batch.kwargs))
-        noise = _PADDING_ROUNDINGS * torch.finfo(alone.dtype).eps * alone.abs().max()
-        return bool(alone.element_size() >= 4 and (padded - alone).abs().max() <= noise)
+def _tokenizer(given: Any, trust_remote_code: bool) -> Any:
+    if not (source := model_name(given)):
+        return given
+    tokenizers = require("transformers", "text").AutoTokenizer
+    tokenizer = tokenizers.from_pretrained(source, trust_remote_code=trust_remote_code)
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+        raise ValueError(f"{source!r} has no tokenizer files; save the tokenizer there, or give tokenizer=")
+    return tokenizer
+
+
+def _reader(
+    tokenizer: Any,
+    vocabulary: Mapping[str, int] | None,
+    unknown: str | None,
+    special: Collection[str],
+    most_tokens: int | None,
+) -> Reader:
+    if hasattr(tokenizer, "is_fast") and vocabulary is None and unknown is None and not special:
+        return PieceReader(tokenizer, most_tokens)
+    if callable(tokenizer) and not hasattr(tokenizer, "is_fast") and vocabulary is not None:
+        return WordReader(tokenizer, vocabulary, unknown, special, most_tokens)
+    raise TypeError(
+        "give either a Hugging Face tokenizer alone, or a function from a text to its tokens (such as "
+        "str.split) together with vocabulary"
+    )
+
+
+def _token_names(model: Any, tokenizer: Any) -> list[str] | None:
+    """Each token as text. One that is part of a character goes by its name in the vocabulary."""
+    if not hasattr(tokenizer, "is_fast"):
+        return None
+    ids = range(model.config.get_text_config().vocab_size)
+    backend = tokenizer.backend_tokenizer
+    # After another token, since some decoders drop the space that a text begins with.
+    before = tokenizer("a", add_special_tokens=False)["input_ids"]
+    start = len(backend.decode(before, skip_special_tokens=False))
+    texts = backend.decode_batch([[*before, token] for token in ids], skip_special_tokens=False)
+    return [
+        text[start:] if text[start:] and "\ufffd" not in text else backend.id_to_token(token) or f"<{token}>"
+        for token, text in zip(ids, texts, strict=True)
+    ]
 
 
 def _embedding_of(model: nn.Module) -> nn.Module:
@@ -121,82 +165,14 @@ def _embedding_of(model: nn.Module) -> nn.Module:
     return layers.popitem()[1]
 
 
-def _most_tokens(model: nn.Module, tokenizer: Any) -> int | None:
+def _most_tokens(model: nn.Module, tokenizer: Any, max_length: int | None) -> int | None:
     positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)
     limits = [getattr(tokenizer, "model_max_length", None), positions]
     for name, layer in model.named_modules():
         if name.endswith("position_embeddings") and getattr(layer, "padding_idx", None) is not None:
             # RoBERTa counts positions from past its padding id.
             limits.append(layer.num_embeddings - layer.padding_idx - 1)
-    return min((limit for limit in limits if limit and 0 < limit < _NO_LIMIT), default=None)
-
-
-def text_classifier(
-    model: Any,
-    tokenizer: Any = None,
-    *,
-    vocabulary: Mapping[str, int] | None = None,
-    unknown: str | None = None,
-    special: Collection[str] = (),
-    embedding: nn.Module | None = None,
-    max_length: int | None = None,
-    truncate: bool = False,
-    threshold: float | None = None,
-    class_names: Sequence[str] | None = None,
-    device: Device = None,
-    trust_remote_code: bool = False,
-    safetensors_only: bool = False,
-) -> TextClassifier:
-    """A classifier of texts. A feature is a word, and epsilon is a distance between embeddings.
-
-    Args:
-        model: a Hugging Face name, folder or model, or a module from ids (rows, tokens) to class scores.
-            If its `forward` has an argument `lengths` or `attention_mask`, that is filled in.
-        tokenizer: a Hugging Face tokenizer, or with `vocabulary` a function from a text to its tokens.
-        vocabulary: each token's id.
-        unknown: the token that stands for those outside the vocabulary.
-        special: tokens that the function adds, which never change.
-        embedding: the layer whose output moves; by default `get_input_embeddings()` or the only one.
-        max_length: the most tokens in a text; by default the model's own limit.
-        truncate: explains the part of a longer text that fits, instead of refusing it.
-        threshold, class_names: as for `Classifier`.
-        device: where to move the model. One loaded by name goes to the GPU if there is one.
-        trust_remote_code: lets a Hugging Face repository run its own Python code.
-        safetensors_only: refuses a checkpoint in torch's own format, which is otherwise read as weights only.
-    """
-    if name := model_name(model):
-        model = from_transformers(
-            "AutoModelForSequenceClassification", name, "text", trust_remote_code, safetensors_only
-        )
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a name, a folder or a torch module, not {type(model).__name__}")
-    place(model, device, loaded_here=name is not None)
-    if source := model_name(name if tokenizer is None else tokenizer):
-        tokenizers = require("transformers", "text").AutoTokenizer
-        tokenizer = tokenizers.from_pretrained(source, trust_remote_code=trust_remote_code)
-        if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
-            raise ValueError(
-                f"{source!r} has no tokenizer files; save the tokenizer there, or give tokenizer="
-            )
-    limit = _most_tokens(model, tokenizer)
-    if max_length is not None:
-        if whole_number("max_length", max_length, least=1) > (limit or _NO_LIMIT):
-            raise ValueError(f"max_length is {max_length}, but the model reads at most {limit} tokens")
-        limit = max_length
-    reader: PieceReader | WordReader
-    if hasattr(tokenizer, "is_fast") and vocabulary is None and unknown is None and not special:
-        reader = PieceReader(tokenizer, limit)
-    elif callable(tokenizer) and not hasattr(tokenizer, "is_fast") and vocabulary is not None:
-        reader = WordReader(tokenizer, vocabulary, unknown, special, limit)
-    else:
-        raise TypeError(
-            "give either a Hugging Face tokenizer alone, or a function from a text to its tokens (such as "
-            "str.split) together with vocabulary"
-        )
-    return TextClassifier(
-        OnEmbeddings(model, _embedding_of(model) if embedding is None else embedding),
-        reader,
-        truncate,
-        threshold=threshold,
-        class_names=label_names(model) if class_names is None else class_names,
-    )
+    most = min((limit for limit in limits if limit and 0 < limit < _NO_LIMIT), default=None)
+    if max_length is not None and whole_number("max_length", max_length, least=1) > (most or _NO_LIMIT):
+        raise ValueError(f"max_length is {max_length}, but the model reads at most {most} tokens")
+    return max_length or most
