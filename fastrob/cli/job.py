@@ -1,7 +1,7 @@
 """What every command that runs a model is given: the model, its inputs, and the question."""
 
-import glob
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -10,26 +10,12 @@ from typing import Any
 from fastrob.cli import arrays, models, sheets
 from fastrob.cli.frames import read_frame
 from fastrob.domains.image.classifier import ImageClassifier, image_classifier
+from fastrob.domains.image.folders import is_picture, pictures_below
 from fastrob.domains.table.classifier import TabularClassifier
 from fastrob.domains.text.classifier import TextClassifier, text_classifier
 from fastrob.model import Classifier
 
-IMAGE_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
-    ".ppm",
-    ".pgm",
-)
-# Pillow cannot open these, and to pass them over would drop photos unnoticed.
-_UNREADABLE_SUFFIXES = (".heic", ".heif", ".jxl")
+_NAMED_FILES = 3
 _NORMS = {"1": 1, "2": 2, "inf": math.inf}
 
 
@@ -157,19 +143,20 @@ def _class_of(contrast: str | None, classifier: Classifier) -> int | str | None:
 
 
 def _pictures(path: Path) -> list[Path]:
-    """One image, or those in a folder and below it, sorted by path. Hidden files are passed over."""
-    suffixes = IMAGE_SUFFIXES + _UNREADABLE_SUFFIXES
+    """One image, or those in a folder."""
     if not path.is_dir():
-        if path.suffix.lower() not in suffixes:
+        if not is_picture(path):
             kinds = ", ".join(sheets.SUFFIXES + arrays.SUFFIXES)
             raise ValueError(f"--data {path} is of no known kind; give images, or one of {kinds}")
         return [path]
-    # Unlike Path.glob, this follows linked folders.
-    below = (path / name for name in glob.iglob("**/*", root_dir=path, recursive=True))  # noqa: PTH207
-    found = [one for one in below if one.suffix.lower() in suffixes and not one.is_dir()]
+    found, others = pictures_below(path)
     if not found:
-        raise ValueError(f"{path} holds no images ({', '.join(IMAGE_SUFFIXES)})")
-    return sorted(found, key=Path.as_posix)
+        raise ValueError(f"{path} holds no images in a format that Pillow reads")
+    if others:
+        names = ", ".join(repr(one.relative_to(path).as_posix()) for one in others[:_NAMED_FILES])
+        rest = f" and {len(others) - _NAMED_FILES:,} more" if len(others) > _NAMED_FILES else ""
+        print(f"note: left out what cannot be read as an image: {names}{rest}", file=sys.stderr)
+    return found
 
 
 def names_in(listed: str) -> list[str]:

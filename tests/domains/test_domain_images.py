@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +8,8 @@ from domain_models import save_timm, timm_model
 from torch import nn
 
 import fastrob as fr
+from fastrob.domains.fidelity import check_fidelity
+from fastrob.domains.image.folders import pictures_below
 
 Image = pytest.importorskip("PIL.Image")
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 60, 3), dtype=np.uint8)
@@ -104,3 +109,163 @@ def test_bad_images_are_named(tmp_path):
             small().encode(inputs)
     with pytest.raises(ValueError, match="mean and std"):
         small(mean=None, std=None)
+
+
+class Echo(nn.Module):
+    """Returns what it is given, so that the least change in the preprocessing shows."""
+
+    def forward(self, pixel_values):
+        return pixel_values.flatten(1)
+
+
+def processors():
+    """By name, each processor and how its owner would call it."""
+    hf, vision = pytest.importorskip("transformers"), pytest.importorskip("torchvision")
+    old, new = vision.transforms, pytest.importorskip("torchvision.transforms.v2")
+    cubic, size = old.InterpolationMode.BICUBIC, {"size": {"height": 32, "width": 32}}
+    transforms = {
+        "preset": vision.models.EfficientNet_B0_Weights.DEFAULT.transforms(crop_size=24, resize_size=30),
+        "compose": old.Compose([old.Resize(30, cubic), old.ToTensor(), old.Normalize(0.4, 0.2)]),
+        "overshoot": new.Compose([new.ToImage(), new.ToDtype(torch.float32, True), new.Resize(70, cubic)]),
+        "to grey": old.Compose([old.Grayscale(), old.ToTensor()]),
+        "caffe": lambda image: torch.tensor(np.array(image)).permute(2, 0, 1).flip(0) - 120.0,
+        "inverted": lambda image: 1 - old.ToTensor()(image),
+    }
+    others = {
+        "offset": hf.EfficientNetImageProcessor(rescale_offset=True, rescale_factor=1 / 127.5, **size),
+        "unscaled": hf.ViTImageProcessor(do_rescale=False, **size),
+        "bgr": hf.MobileViTImageProcessor(size={"shortest_edge": 32}, crop_size=24),
+    }
+    return {name: (one, one) for name, one in transforms.items()} | {
+        name: (one, lambda image, one=one: one(image, return_tensors="pt").pixel_values[0])
+        for name, one in others.items()
+    }
+
+
+def test_the_model_gets_what_its_own_processor_gives():
+    for name, (processor, own) in processors().items():
+        classifier = fr.image_classifier(Echo(), processor=processor)
+        x, expected = classifier.encode(PHOTO).x, own(PHOTO).flatten()
+        assert (classifier.model(x)[0] - expected).abs().max() < 1e-5 * expected.abs().max(), name
+        assert name == "overshoot" or (x.min() >= 0 and 0.6 < x.max() <= 1), name
+        assert fr.explain(classifier, [PHOTO], "grad").scores.shape[1:] == x.shape[2:]
+        if len(x[0]) == 3:
+            red = classifier.encode(Image.new("RGB", (40, 40), "red")).x[0, :, 9, 9]
+            assert red.tolist() == pytest.approx([1, 0, 0], abs=1e-5), name
+
+
+def test_segments_follow_a_processor_or_are_refused():
+    known, halves = processors(), np.tile(np.arange(60) // 30 * 2, (40, 1))
+    for name in ("preset", "compose", "bgr"):
+        classifier = fr.image_classifier(Echo(), processor=known[name][0])
+        line = classifier.encode([PHOTO], segments=[halves]).groups[0, 0, 5]
+        assert line.unique().tolist() == [0, 2] and abs(float(line.float().mean()) - 1) < 0.1
+    opaque = fr.image_classifier(Echo(), processor=known["compose"][0].__call__)
+    with pytest.raises(ValueError, match=r"input 0 .* would blend"):
+        opaque.encode([PHOTO], segments=[halves])
+
+
+def test_processors_that_fix_no_function_of_the_pixels_are_refused():
+    transforms = pytest.importorskip("torchvision.transforms")
+    plain = transforms.ToTensor()
+    for processor, words in [
+        (transforms.Compose([transforms.RandomCrop(16), plain]), "is random"),
+        (lambda image: plain(image) - plain(image).mean(), "its own statistics"),
+        (transforms.Resize(16), "must return a tensor"),
+        (np.array, "channels, height, width"),
+        ("imagenet", "processor must be"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=words):
+            fr.image_classifier(Echo(), processor=processor)
+
+
+def test_models_of_one_channel_get_grey_pictures(device):
+    timm, transforms = pytest.importorskip("timm"), pytest.importorskip("torchvision.transforms")
+    model = timm.create_model("test_resnet", in_chans=1, num_classes=2).eval().to(device)
+    config = timm.data.resolve_model_data_config(model) | {"mean": (0.4,), "std": (0.2,)}
+    for options, own in [
+        ({"mean": 0.4, "std": 0.2}, timm.data.create_transform(**config)),
+        ({"processor": transforms.ToTensor()}, transforms.ToTensor()),
+    ]:
+        classifier = fr.image_classifier(model, **options)
+        found = classifier.model(classifier.encode(PHOTO).x.to(device))
+        torch.testing.assert_close(found, model(own(PHOTO.convert("L"))[None].to(device)))
+    with pytest.raises(ValueError, match="in_chans=1"):
+        fr.image_classifier(model)
+
+
+def test_a_model_in_half_precision_is_normalised_in_full():
+    network, (processor, _) = (
+        nn.Sequential(nn.Conv2d(3, 2, 30), nn.Flatten()).bfloat16(),
+        processors()["compose"],
+    )
+    classifier = fr.image_classifier(network, processor=processor)
+    assert classifier.model(classifier.encode(PHOTO).x).equal(network(processor(PHOTO)[None].bfloat16()))
+    assert fr.robustness(classifier, [PHOTO]).solved.all()
+
+
+def test_a_wrapper_that_changes_the_function_is_refused():
+    classifier, x = small(), torch.rand(2, 3, 8, 8)
+    check_fidelity(classifier, fr.Batch(x), lambda: classifier.network((x - 0.5) / 0.25).numpy(), "")
+    with pytest.raises(ValueError, match=r"not give its own outputs.*Mend it"):
+        check_fidelity(classifier, fr.Batch(x), lambda: classifier.network((x - 0.4) / 0.25), "Mend it")
+
+
+def save_deep_png(path, levels):
+    """Pillow writes no 16-bit colour."""
+
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    height, width, bands = levels.shape
+    header = struct.pack(">IIBBBBB", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[bands], 0, 0, 0)
+    lines = zlib.compress(b"".join(b"\0" + line.astype(">u2").tobytes() for line in levels))
+    path.write_bytes(
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", lines) + chunk(b"IEND", b"")
+    )
+    return path
+
+
+@pytest.mark.parametrize("bands", [1, 2, 3, 4])
+def test_twelve_bits_keep_every_level(bands, tmp_path):
+    colours = 1 if bands < 3 else 3
+    levels = np.full((64, 64, bands), 65535)
+    levels[..., :colours] = np.random.default_rng(0).permutation(64 * 64 * colours).reshape(64, 64, -1) % 4096
+    path, wanted = save_deep_png(tmp_path / "scan.png", levels), levels[..., :colours]
+    for white in (65535, 4095):
+        x = small(white=white).encode(path).x[0].permute(1, 2, 0).numpy()
+        assert np.abs(x * white - wanted).max() < 0.01
+    with pytest.raises(ValueError, match="above white=1023"):
+        small(white=1023).encode(path)
+
+
+def test_twelve_bits_survive_every_resize(tmp_path):
+    path, known = save_deep_png(tmp_path / "scan.png", np.arange(4096).reshape(64, 64, 1)), processors()
+    made = [
+        fr.image_classifier(Echo(), processor=known[name][0])
+        for name in ("preset", "compose", "offset", "bgr")
+    ]
+    for classifier in (*made, small(resize=30), fr.image_classifier(timm_model())):
+        x = classifier.encode(path).x
+        assert len((x * 65535).round().unique()) > 500 and float(x.mean()) == pytest.approx(1 / 32, rel=0.03)
+    with pytest.raises(ValueError, match="16 bits, which the processor cannot keep"):
+        fr.image_classifier(Echo(), processor=known["inverted"][0]).encode(path)
+
+
+def test_pictures_in_a_folder_are_known_by_name_or_content(tmp_path):
+    formats = {
+        "a.jpg": "JPEG",
+        "b.jpe": "JPEG",
+        "c.jp2": "JPEG2000",
+        "d.tga": "TGA",
+        "e": "PNG",
+        "f.dat": "BMP",
+    }
+    for name, kind in (formats | {"g.nef": "TIFF", "h.pdf": "PDF", ".hidden.png": "PNG"}).items():
+        PHOTO.save(tmp_path / name, kind)
+    for name in ("labels.csv", "README", "torn.png"):
+        (tmp_path / name).write_text("a,b\n1,2\n")
+    pictures, others = pictures_below(tmp_path)
+    assert [one.name for one in pictures] == [*formats, "torn.png"]
+    assert [one.name for one in others] == ["README", "g.nef", "h.pdf", "labels.csv"]
+    assert small().encode(pictures[:-1]).x.shape == (6, 3, 40, 60)

@@ -8,63 +8,51 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastrob.checks import InputError, InputTypeError, as_tensor
-from fastrob.domains.image import preparation
-from fastrob.domains.image.files import ImageError, open_image
-from fastrob.domains.image.preparation import Preparation, Size
-from fastrob.domains.image.showing import ImagePainter
+from fastrob.checks import InputError, InputTypeError, as_tensor, whole_number
+from fastrob.domains.fidelity import check_fidelity
+from fastrob.domains.image import pretrained
+from fastrob.domains.image.files import WHITE, ImageError, open_image, size_of
+from fastrob.domains.image.framing import Size, framed_ids, pair
+from fastrob.domains.image.preparation import Preparation, preparation_of
 from fastrob.domains.loading import Device, label_names, model_name, place
 from fastrob.model import Batch, Classifier
 from fastrob.model.classifier import Preprocessed, checked_groups
+from fastrob.model.modules import weights_of
 
 Sizes = list[tuple[int, int] | None]  # of each image before its resize and crop; None for a tensor
 
 MOST_INPUT_PIXELS = 4096 * 4096
-
-
-class _Normalize(nn.Module):
-    gain: Tensor
-    offset: Tensor
-
-    def __init__(self, mean: Any, std: Any, bgr: bool) -> None:
-        super().__init__()
-        mean, std = (as_tensor(*named).cpu().double().flatten() for named in (("mean", mean), ("std", std)))
-        if len(mean) != len(std) or not (mean.isfinite() & std.isfinite() & (std > 0)).all():
-            raise ValueError(
-                f"mean and std must each have one finite value per channel, and std must be positive, "
-                f"but they are {mean.tolist()} and {std.tolist()}"
-            )
-        if (mean > 1).any():
-            raise ValueError(
-                f"mean is {mean.tolist()}, but pixels run from 0 to 1; divide mean and std by 255"
-            )
-        self.bgr = bgr
-        self.register_buffer("gain", (1 / std)[:, None, None].float())
-        self.register_buffer("offset", (-mean / std)[:, None, None].float())
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = torch.addcmul(self.offset.to(x), x, self.gain.to(x))
-        return x.flip(1) if self.bgr else x
+_UNFAITHFUL = (
+    "Look for a model that changes with the last digits of its input, or give mean, std, resize and crop"
+)
 
 
 class ImageClassifier(Classifier):
     """Made by `image_classifier`."""
 
-    painter = ImagePainter()
-
     def __init__(
-        self, network: Any, prepared: Preparation, patch: Size | None, segments: Any, **options: Any
+        self,
+        network: Any,
+        prepared: Preparation,
+        *,
+        white: int,
+        patch: Size | None,
+        segments: Any,
+        **options: Any,
     ) -> None:
-        self._normalize = _Normalize(prepared.mean, prepared.std, prepared.bgr)
-        super().__init__(Preprocessed(self._normalize, network), bounds=(0, 1), **options)
+        super().__init__(Preprocessed(prepared.normalize, network), bounds=(0, 1), **options)
         if patch is not None and segments is not None:
             raise ValueError("patch and segments each say what a feature is; give one of them")
-        self.channels = len(self._normalize.gain)
-        self.patch = (1, 1) if patch is None else preparation.pair("patch", patch)
+        self._normalize, self._frame, self._mode = prepared.normalize, prepared.frame, prepared.mode
+        self.channels, self.white = (
+            len(self._normalize.gain),
+            whole_number("white", white, least=1, most=WHITE),
+        )
+        self.patch = (1, 1) if patch is None else pair("patch", patch)
         self.segments = segments if segments is None or callable(segments) else _segment_map(segments)
-        self._frame = prepared.frame
+        self.place(next(iter(weights_of(network, loose=False)), torch.empty(0)))
 
     def encode(self, inputs: Any, segments: Sequence[Any] | None = None) -> Batch:
         """Takes a tensor (B, C, H, W) in [0, 1], or paths and PIL images to resize and crop.
@@ -79,12 +67,13 @@ class ImageClassifier(Classifier):
             inputs = inputs.tolist()
         if not isinstance(inputs, Batch | Tensor | np.ndarray):
             inputs, sizes = self._read(inputs)
+            inputs = Batch(inputs, bounds=_bounds_around(inputs, sizes))
         batch = inputs if isinstance(inputs, Batch) else Batch(inputs)
         x = self._checked(as_tensor("x", batch.x))
         return replace(batch, x=x, groups=self._groups(x, segments, sizes))
 
     def place(self, weight: Tensor) -> None:
-        self._normalize.to(weight.device)
+        self._normalize.to(weight.device).half_precision = weight.dtype if weight.itemsize == 2 else None
 
     def feature_shape(self, input_shape: tuple[int, ...], features: int) -> tuple[int, ...]:
         grid = self._grid(input_shape[-2:])
@@ -119,8 +108,8 @@ class ImageClassifier(Classifier):
     def _one(self, source: Any) -> tuple[Tensor, tuple[int, int] | None]:
         if isinstance(source, Tensor | np.ndarray):
             return self._checked(as_tensor("x", source)[None])[0], None
-        opened = open_image(source, grey=self.channels == 1)
-        return self._checked(self._frame(opened, False)[None])[0], (opened.height, opened.width)
+        opened = open_image(source, self._mode, self.white)
+        return self._checked(self._frame(opened)[None])[0], size_of(opened)
 
     def _checked(self, x: Tensor) -> Tensor:
         if not x.is_floating_point():
@@ -166,7 +155,10 @@ class ImageClassifier(Classifier):
         for row, ids in enumerate(map(_segment_map, maps)):
             own = sizes[row] if sizes else None
             if ids.shape == own:
-                ids = self._framed(ids)
+                try:
+                    ids = framed_ids(self._frame, ids, self._mode)
+                except ImageError as error:
+                    raise InputError(row, str(error)) from error
             if ids.shape != size:
                 wanted = (
                     f"{size}" if own is None else f"{own} like the image, or {size} like the model's input"
@@ -175,15 +167,13 @@ class ImageClassifier(Classifier):
             fitted.append(ids)
         return torch.stack(fitted)[:, None]
 
-    def _framed(self, ids: Tensor) -> Tensor:
-        """Sends the ids through the model's resize and crop, a byte in each channel."""
-        from PIL import Image
 
-        if ids.max() >= 2**24:
-            raise ValueError(f"segments has an id of {int(ids.max())}; number the segments from 0")
-        shifts = torch.tensor([0, 8, 16])
-        image = Image.fromarray((ids[..., None] >> shifts).to(torch.uint8).numpy())
-        return ((self._frame(image, True) * 255).round().long() << shifts[:, None, None]).sum(0)
+def _bounds_around(x: Tensor, sizes: Sizes) -> tuple[Tensor, Tensor] | None:
+    """Resampling in floats overshoots [0, 1] at edges. To clip that would change the model's input."""
+    framed = x.where(
+        torch.tensor([size is not None for size in sizes], device=x.device).bool().view(-1, 1, 1, 1), 0
+    )
+    return (framed.clamp(max=0), framed.clamp(min=1)) if ((framed < 0) | (framed > 1)).any() else None
 
 
 def _segment_map(segments: Any) -> Tensor:
@@ -204,6 +194,7 @@ def image_classifier(
     resize: Size | None = None,
     crop: Size | None = None,
     processor: Any = None,
+    white: int = WHITE,
     patch: Size | None = None,
     segments: Any = None,
     frozen: Any = None,
@@ -222,7 +213,9 @@ def image_classifier(
         mean, std: the module's normalisation, one value per channel. A timm model knows its own.
         resize, crop: for files, in place of the model's own: the short side or (height, width),
             then the size of a central crop.
-        processor: a Hugging Face module's image processor, in place of the four above.
+        processor: the module's own preprocessing, in place of the four above: a Hugging Face image processor,
+            or a function from a PIL image to a tensor, such as torchvision's `weights.transforms()`.
+        white: the level of white in 16-bit files, such as 4095 for 12-bit data.
         patch: makes each patch of this side, or (height, width), a feature.
         segments: makes each segment a feature: a map of ids as large as the model's input, or a function
             from an array (height, width, channels) to one, such as `skimage.segmentation.slic`.
@@ -232,24 +225,29 @@ def image_classifier(
         safetensors_only: refuses a checkpoint in torch's own format, which is otherwise read as weights only.
     """
     if name := model_name(model):
-        model, own_processor = preparation.load(name, trust_remote_code, safetensors_only)
-        processor = processor or own_processor
+        model, own_processor = pretrained.load(name, trust_remote_code, safetensors_only)
+        processor = own_processor if processor is None else processor
     place(model, device, loaded_here=name is not None)
-    if processor is not None:
-        prepared = preparation.of_processor(model, processor)
-    elif getattr(model, "pretrained_cfg", None):
-        prepared = preparation.of_timm(model)
-    else:
-        prepared = Preparation(preparation.resize_and_crop(None, None), class_names=label_names(model))
-    if resize is not None or crop is not None:
-        prepared = replace(prepared, frame=preparation.resize_and_crop(resize, crop))
-    if mean is not None or std is not None or prepared.mean is None:
-        if mean is None or std is None:
-            raise ValueError(
-                "mean and std are both needed: give the module's training values, or its Hugging Face "
-                "processor. If it takes RGB in [0, 1] as it is, give mean=(0, 0, 0), std=(1, 1, 1)"
-            )
-        prepared = replace(prepared, mean=mean, std=std)
-    names = prepared.class_names if class_names is None else class_names
-    head = {"threshold": threshold, "tolerance": tolerance, "multi_label": multi_label}
-    return ImageClassifier(model, prepared, patch, segments, frozen=frozen, class_names=names, **head)
+    is_timm = bool(getattr(model, "pretrained_cfg", None))
+    if processor is None and is_timm:
+        processor, mean, std = pretrained.timm_processor(model, mean, std)
+    if class_names is None:
+        class_names = pretrained.timm_names(model) if is_timm else label_names(model)
+
+    prepared = preparation_of(model, processor, mean, std, resize, crop)
+    classifier = ImageClassifier(
+        model,
+        prepared,
+        white=white,
+        patch=patch,
+        segments=segments,
+        frozen=frozen,
+        threshold=threshold,
+        tolerance=tolerance,
+        multi_label=multi_label,
+        class_names=class_names,
+    )
+    if prepared.trial is not None:
+        x = prepared.frame(prepared.trial.picture)[None].to(prepared.normalize.gain.device)
+        check_fidelity(classifier, Batch(x), prepared.trial.run, _UNFAITHFUL)
+    return classifier

@@ -1,162 +1,207 @@
-"""How each kind of model resizes, crops and normalises an image."""
+"""Splits a model's preprocessing into a frame, which gives pixels in [0, 1], and a normalisation.
 
-import json
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+The caller's processor is run as it is, and its normalisation is then undone. So the model gets the very
+values that it always gets, whatever else the processor does.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastrob.checks import whole_number
-from fastrob.domains.loading import from_transformers, label_names
-from fastrob.extras import require
+from fastrob.checks import as_tensor
+from fastrob.domains.image.files import ImageError, Picture
+from fastrob.domains.image.framing import Crop, Frame, frame_of
+from fastrob.model.calling import MISFITS
+from fastrob.model.flags import eagerly
+from fastrob.model.modules import borrowed, weights_of
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# From an image, and whether to resample by nearest neighbour, to (C, H, W) in [0, 1].
-Frame = Callable[["Image", bool], Tensor]
-Size = int | Sequence[int]
+_TRIAL_SIZE = (64, 80)
+# A transform that flips at random repeats itself this often once in 2,000 times.
+_REPEATS = 12
+# Undoing a normalisation misses by its rounding, which is far below a 16-bit level of 1.5e-5.
+_ROUNDING = 4e-6
 
 
-@dataclass(frozen=True)
+class Normalize(nn.Module):
+    """From pixels in [0, 1] to what the network takes: `black + pixels * gain`, in reverse if `bgr`."""
+
+    gain: Tensor
+    black: Tensor
+
+    def __init__(self, black: Tensor, gain: Tensor, bgr: bool = False) -> None:
+        super().__init__()
+        self.bgr = bgr
+        self.half_precision: torch.dtype | None = None  # the network's
+        self.register_buffer("gain", gain[:, None, None].float())
+        self.register_buffer("black", black[:, None, None].float())
+
+    @classmethod
+    def of(cls, mean: Tensor, std: Tensor, bgr: bool = False) -> "Normalize":
+        return cls(-mean / std, 1 / std, bgr)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = torch.addcmul(self.black.to(x), x, self.gain.to(x)).to(self.half_precision or x.dtype)
+        return x.flip(1) if self.bgr else x
+
+
+def checked_statistics(mean: Any, std: Any) -> tuple[Tensor, Tensor]:
+    if mean is None or std is None:
+        raise ValueError(
+            "mean and std are both needed: give the module's training values, or its transform as "
+            "processor=. If it takes RGB in [0, 1] as it is, give mean=(0, 0, 0), std=(1, 1, 1)"
+        )
+    mean, std = (as_tensor(*named).cpu().double().flatten() for named in (("mean", mean), ("std", std)))
+    if len(mean) != len(std) or not (mean.isfinite() & std.isfinite() & (std > 0)).all():
+        raise ValueError(
+            f"mean and std must each have one finite value per channel, and std must be positive, "
+            f"but they are {mean.tolist()} and {std.tolist()}"
+        )
+    if (mean > 1).any():
+        raise ValueError(f"mean is {mean.tolist()}, but pixels run from 0 to 1; divide mean and std by 255")
+    return mean, std
+
+
+@dataclass(frozen=True, eq=False)
+class Unnormalized:
+    """A processor's frame with its normalisation undone."""
+
+    processor: Frame
+    black: Tensor  # (C, 1, 1) what it makes of black, in its own order of the channels
+    gain: Tensor
+    bgr: bool
+
+    @classmethod
+    def measured(cls, processor: Frame, mode: str) -> "Unnormalized":
+        """Processors normalise in many ways, so the map from colours to inputs is measured on flat images."""
+        from PIL import Image
+
+        def middle(colour: str) -> Tensor:
+            values = processor(Image.new(mode, _TRIAL_SIZE, colour))
+            return values[:, values.shape[1] // 2, values.shape[2] // 2, None, None].double()
+
+        black, white, red = map(middle, ("black", "white", "red"))
+        gain = white - black
+        if not (gain.isfinite() & (gain != 0)).all():
+            raise ValueError(
+                "processor gives black and white images no fixed values, as when it scales each image by its "
+                "own statistics; move that step into the model, so that epsilon is in pixel units"
+            )
+        redness = ((red - black) / gain).flatten()
+        return cls(processor, black, gain, bgr=len(gain) == 3 and bool(redness[2] > redness[0] + 0.5))
+
+    def __call__(self, picture: Picture) -> Tensor:
+        if isinstance(picture, Tensor):
+            self._need_depth(len(picture))
+        pixels = self._pixels(picture)
+        within = pixels.clamp(0, 1)
+        return within.where((pixels - within).abs() <= _ROUNDING, pixels)
+
+    def nearest(self) -> "Unnormalized":
+        return replace(self, processor=self.processor.nearest())
+
+    def normalize(self) -> Normalize:
+        black, gain = (
+            one.flatten().flip(0) if self.bgr else one.flatten() for one in (self.black, self.gain)
+        )
+        return Normalize(black, gain, self.bgr)
+
+    def _pixels(self, picture: Picture) -> Tensor:
+        pixels = ((self.processor(picture) - self.black) / self.gain).float()
+        return pixels.flip(0) if self.bgr else pixels
+
+    def _need_depth(self, channels: int) -> None:
+        between = 100.5 / 255
+        error = ImageError(
+            "has 16 bits, which the processor cannot keep. Give one that takes float tensors, such as "
+            "torchvision's; or give resize and crop; or convert the image to 8 bits"
+        )
+        try:
+            pixels = self._pixels(torch.full((channels, *_TRIAL_SIZE), between))
+        except (*MISFITS, TypeError, AttributeError) as cause:
+            raise error from cause
+        if (pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2] - between).abs().max() > 0.25 / 255:
+            raise error
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """A picture, and the caller's own way from it to the model's outputs."""
+
+    picture: "Image"
+    run: Callable[[], Any]
+
+
+@dataclass(frozen=True, eq=False)
 class Preparation:
-    """The network takes `(frame(image) - mean) / std`, with its channels reversed if `bgr`."""
+    """The network takes `normalize(frame(picture))`, for a picture in this PIL mode."""
 
     frame: Frame
-    mean: Any = None
-    std: Any = None
-    bgr: bool = False
-    class_names: Sequence[str] | None = None
+    normalize: Normalize
+    mode: str
+    trial: Trial | None = None  # if the caller has a preprocessing of their own to be held to
 
 
-def load(name: str, trust_remote_code: bool, safetensors_only: bool) -> tuple[Any, Any]:
-    """The network, and its processor if it is from transformers."""
-    name = re.sub("^hf[-_]hub:", "", name)
-    if "/" not in name and not Path(name).is_dir():
-        name = _timm_repository(name)
-    if "architecture" in json.loads(_file(name, "config.json").read_bytes()):
-        if safetensors_only:
-            _file(name, "model.safetensors")  # timm takes this file wherever there is one.
-        source = f"{'local-dir' if Path(name).is_dir() else 'hf-hub'}:{name}"
-        network = require("timm", "image").create_model(source, pretrained=True)
-        if not network.num_classes:
-            raise ValueError(f"model {name!r} has no classifier head; give a checkpoint fine-tuned with one")
-        return network, None
-    task = "AutoModelForImageClassification"
-    network = from_transformers(task, name, "image", trust_remote_code, safetensors_only)
-    processors = require("transformers", "image").AutoImageProcessor
-    return network, processors.from_pretrained(name, trust_remote_code=trust_remote_code)
+def preparation_of(network: Any, processor: Any, mean: Any, std: Any, resize: Any, crop: Any) -> Preparation:
+    """`mean` and `std` replace the processor's normalisation, and `resize` and `crop` its frame."""
+    if processor is None:
+        normalize = Normalize.of(*checked_statistics(mean, std))
+        return Preparation(Crop.checked(resize, crop), normalize, _mode_for(len(normalize.gain)))
+    statistics = None if mean is None and std is None else checked_statistics(mean, std)
+    own = frame_of(processor)
+    picture, run = _tried(network, own)
+    frame = Unnormalized.measured(own, picture.mode)
+    normalize = frame.normalize() if statistics is None else Normalize.of(*statistics, frame.bgr)
+    if resize is not None or crop is not None:
+        return Preparation(Crop.checked(resize, crop), normalize, _mode_for(len(normalize.gain)))
+    trial = Trial(picture, run) if run is not None and statistics is None else None
+    return Preparation(frame, normalize, picture.mode, trial)
 
 
-def _timm_repository(name: str) -> str:
-    timm = require("timm", "image")
-    if name not in timm.list_pretrained() and not (
-        name in timm.list_models() and timm.is_model_pretrained(name)
-    ):
-        raise ValueError(
-            f"model {name!r} is not a folder, a pretrained timm model, or a Hugging Face name (owner/model)"
-        )
-    config = timm.get_pretrained_cfg(name)
-    if not config.hf_hub_id or config.hf_hub_filename:
-        raise ValueError(
-            f"timm has no repository for {name!r}; pass timm.create_model(name, pretrained=True)"
-        )
-    return str(config.hf_hub_id)
+def _mode_for(channels: int) -> str:
+    return "L" if channels == 1 else "RGB"
 
 
-def _file(name: str, file: str) -> Path:
-    if not Path(name).is_dir():
-        return Path(require("huggingface_hub", "image").hf_hub_download(name, file))
-    if not (Path(name) / file).is_file():
-        raise ValueError(f"model folder {name!r} has no {file}")
-    return Path(name) / file
-
-
-def of_timm(network: Any) -> Preparation:
-    data = require("timm.data", "image")
-    config = data.resolve_model_data_config(network)
-    channels = len(config["mean"])
-    unscaled = config | {"mean": (0,) * channels, "std": (1,) * channels}
-    transforms = [data.create_transform(**unscaled | change) for change in ({}, {"interpolation": "nearest"})]
-    frame = partial(_timm_frame, transforms)
-    return Preparation(frame, config["mean"], config["std"], class_names=_timm_names(network, data))
-
-
-def _timm_frame(transforms: Sequence[Callable[["Image"], Tensor]], image: "Image", nearest: bool) -> Tensor:
-    # Segment ids travel as RGB, which a grey model's transform could not normalise.
-    bands = image.split() if nearest and len(transforms[0].transforms[-1].mean) == 1 else [image]  # type: ignore[attr-defined]
-    return torch.cat([transforms[nearest](band) for band in bands])
-
-
-def _timm_names(network: Any, data: Any) -> Sequence[str] | None:
-    config = network.pretrained_cfg
-    names = config.get("label_names")
-    if not names and (subset := data.infer_imagenet_subset(network)):
-        imagenet = data.ImageNetInfo(subset)
-        names = [imagenet.index_to_description(label) for label in range(imagenet.num_classes())]
-    return names if isinstance(names, list) and len(names) == network.num_classes > 1 else None
-
-
-def of_processor(network: Any, processor: Any) -> Preparation:
-    """Processors normalise in many ways, so the map from colours to inputs is measured on flat images."""
+def _tried(network: Any, processor: Frame) -> tuple["Image", Callable[[], Any] | None]:
+    """A picture in colour, unless the processor and the network take only grey; and a pass over it, unless
+    the network needs more than any picture."""
     from PIL import Image
 
-    def middle(colour: str) -> Tensor:
-        values = _processed(processor, Image.new("RGB", (64, 64), colour), False)
-        return values[:, values.shape[1] // 2, values.shape[2] // 2].double()
-
-    black, white, red = map(middle, ("black", "white", "red"))
-    bgr = bool(((red - black) / (white - black)).argmax() == 2)
-    frame = partial(_processor_frame, processor, black[:, None, None], white[:, None, None], bgr)
-    std = 1 / (white - black)
-    mean, std = (values.flip(0) if bgr else values for values in (-black * std, std))
-    return Preparation(frame, mean, std, bgr, label_names(network))
-
-
-def _processed(processor: Any, image: "Image", nearest: bool) -> Tensor:
-    values: Tensor = processor(image, return_tensors="pt", **({"resample": 0} if nearest else {}))[
-        "pixel_values"
-    ]
-    return values[0]
-
-
-def _processor_frame(
-    processor: Any, black: Tensor, white: Tensor, bgr: bool, image: "Image", nearest: bool
-) -> Tensor:
-    pixels = ((_processed(processor, image, nearest) - black) / (white - black)).clamp(0, 1).float()
-    return pixels.flip(0) if bgr else pixels
+    noise = np.random.default_rng(0).integers(0, 256, (6, 5, 3), np.uint8)
+    colour = Image.fromarray(noise).resize(_TRIAL_SIZE, Image.Resampling.BILINEAR)
+    errors, taken = [], []
+    for picture in (colour, colour.convert("L")):
+        try:
+            values = processor(picture)
+        except MISFITS as error:
+            errors.append(error)
+            continue
+        if not all(values.allclose(processor(picture), 0, 0, equal_nan=True) for _ in range(_REPEATS)):
+            raise ValueError("processor is random; give the transform for evaluation, not that for training")
+        if _runs(network, run := _own_pass(network, processor, picture)):
+            return picture, run
+        taken.append(picture)
+    if not taken:
+        raise errors[0]
+    return taken[0], None
 
 
-def resize_and_crop(resize: Size | None, crop: Size | None) -> Frame:
-    """As torchvision's `Resize` and `CenterCrop`: a number is the short side, and a pair (height, width)."""
-    if resize is not None:
-        resize = pair("resize", resize) if np.ndim(resize) else whole_number("resize", resize, least=1)
-    return partial(_plain_frame, resize, None if crop is None else pair("crop", crop))
+def _own_pass(network: Any, processor: Frame, picture: "Image") -> Callable[[], Any]:
+    weight = next(iter(weights_of(network, loose=False)), torch.empty(0))
+    return lambda: network(processor(picture)[None].to(weight))
 
 
-def pair(name: str, size: Any) -> tuple[int, int]:
-    if np.shape(size) not in ((), (2,)):
-        raise ValueError(f"{name} must be a number or (height, width), not {size!r}")
-    height, width = size if np.ndim(size) else (size, size)
-    return whole_number(name, height, least=1), whole_number(name, width, least=1)
-
-
-def _plain_frame(resize: Size | None, crop: tuple[int, int] | None, image: "Image", nearest: bool) -> Tensor:
-    from PIL.Image import Resampling
-
-    if resize is not None:
-        if isinstance(resize, int):
-            resize = [resize * side // min(image.size) for side in (image.height, image.width)]
-        image = image.resize((resize[1], resize[0]), Resampling.NEAREST if nearest else Resampling.BILINEAR)
-    if crop is not None:
-        top, left = round((image.height - crop[0]) / 2), round((image.width - crop[1]) / 2)
-        if image.height < crop[0] or image.width < crop[1]:
-            raise ValueError(f"crop {crop} is larger than an image of {image.size[::-1]}; give resize too")
-        image = image.crop((left, top, left + crop[1], top + crop[0]))
-    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1) / 255
+def _runs(network: Any, run: Callable[[], Any]) -> bool:
+    """A model that fails here is left to the probe, which has the real inputs and their arguments."""
+    try:
+        with borrowed(network), eagerly():
+            run()
+    except (*MISFITS, TypeError):
+        return False
+    return True
