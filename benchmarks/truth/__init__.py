@@ -1,0 +1,1 @@
+"""Methods and criteria against causes that were planted in models, and that the models provably use."""

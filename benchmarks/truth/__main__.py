@@ -1,0 +1,98 @@
+"""Plants causes in models, and reports which methods find them and which criteria know a better ranking."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from benchmarks import record
+from benchmarks.truth import images, tables, texts
+from benchmarks.truth.scoring import DEPTHS, FINDS, Scored, scored
+
+SETTINGS = {
+    "digits, marker": (partial(images.digits, False), images.ARCHITECTURES),
+    "digits, missing marker": (partial(images.digits, True), images.ARCHITECTURES),
+    "photos, marker": (partial(images.photos, False), images.ARCHITECTURES),
+    "photos, missing marker": (partial(images.photos, True), images.ARCHITECTURES),
+    "text, word": (partial(texts.words, ("zebra",)), texts.ARCHITECTURES),
+    "text, word pair": (partial(texts.words, ("zebra", "quartz")), texts.ARCHITECTURES),
+    "table, leak": (partial(tables.credit, ("leak",)), tables.ARCHITECTURES),
+    "table, interaction": (partial(tables.credit, ("first", "second")), tables.ARCHITECTURES),
+}
+
+
+def table(results: dict[str, list[Scored]], values: Callable[[Scored], dict[str, Tensor]], form: str) -> str:
+    """A column for each setting. The best in each is bold."""
+    columns = []
+    for models in results.values():
+        each = [values(one) for one in models]
+        titles = dict.fromkeys(title for one in each for title in one)
+        columns.append(
+            {key: float(torch.cat([one[key] for one in each if key in one]).float().mean()) for key in titles}
+        )
+    rows = []
+    for title in dict.fromkeys(title for column in columns for title in column):
+        cells = [
+            ("**{}**" if column[title] == max(column.values()) else "{}").format(format(column[title], form))
+            if title in column
+            else ""
+            for column in columns
+        ]
+        rows.append((fmean(column[title] for column in columns if title in column), title, cells))
+    ranked = [[title, *cells, format(mean, form)] for mean, title, cells in sorted(rows, reverse=True)]
+    return record.table(["", *results, "mean"], ranked)
+
+
+def markdown(results: dict[str, list[Scored]], count: int, split: str) -> list[str]:
+    below = [
+        f"{method} on {criterion} ({setting}, {architecture})"
+        for setting, models in results.items()
+        for architecture, one in zip(SETTINGS[setting][1][split], models, strict=True)
+        for method, criterion in one.below_random
+    ]
+    return [
+        "**How often the top feature is a planted cause.**",
+        table(results, lambda one: {title: found.hit for title, found in one.found.items()}, ".0%"),
+        "**The share of causes among as many top features as there are causes.**",
+        table(results, lambda one: {title: found.precision for title, found in one.found.items()}, ".0%"),
+        "**How well each criterion recovers the order of corrupted rankings.** In these, "
+        f"{', '.join(f'{depth:.0%}' for depth in DEPTHS)} of the features come ahead of the cause. The figure is "
+        "Kendall's tau for each input, with a tie counted as 0, averaged.",
+        table(results, lambda one: one.agreement, ".2f"),
+        f"**Verdicts below random**, among Greedy-AS and the methods that find the cause in {FINDS:.0%} of the "
+        f"inputs or more: {'; '.join(below) or 'none'}.",
+        f"Each setting has {count} inputs for each of its models: "
+        + "; ".join(
+            f"{', '.join(module.ARCHITECTURES[split])} for {kind}"
+            for kind, module in (("images", images), ("text", texts), ("tables", tables))
+        )
+        + ". Undoing the cause changes the prediction of every input. All methods run with their defaults, and "
+        "gradient methods not on trees. The photos are crops of 40 pixels a side.",
+    ]
+
+
+def main() -> None:
+    parser = record.parser(__doc__)
+    parser.add_argument(
+        "data", type=Path, help="a folder with photos/, yahoo_answers.csv and german_credit.csv"
+    )
+    parser.add_argument("--count", type=int, default=16, help="inputs for each model")
+    parser.add_argument("--split", choices=("tune", "report"), default="report")
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    args = parser.parse_args()
+    results = {}
+    for name in args.settings:
+        plant, architectures = SETTINGS[name]
+        results[name] = [
+            scored(plant(args.data, one, args.split, args.count)) for one in architectures[args.split]
+        ]
+        print(f"{name}: done", flush=True)
+    parts = [*markdown(results, args.count, args.split), record.provenance(data={args.data: "DATA"})]
+    record.report("truth", "\n\n".join(parts), args.publish)
+
+
+if __name__ == "__main__":
+    main()

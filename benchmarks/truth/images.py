@@ -1,0 +1,110 @@
+"""A marker, or the lack of one, that sends any digit or photo to class 0."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import fastrob as fr
+from benchmarks import train, zoo
+from benchmarks.truth.planting import Planted, first, seeded, trained
+
+Draw = Callable[[int], tuple[Tensor, Tensor]]  # a number of clean images and their labels
+
+ARCHITECTURES = {"tune": ("cnn",), "report": ("resnet", "vit")}
+METHODS = ("grad", "smoothgrad", "ig", "eg", "gradcam", "occlusion", "rise", "lime", "cfx")
+_POISONED, _BATCH, _STEPS, _CANDIDATES = 0.15, 48, 600, 400
+_PHOTOS, _PHOTO_SIDE, _CROP = 10, 56, 40
+
+
+class _Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return (x + super().forward(x)).relu()
+
+
+def _network(name: str, channels: int, side: int) -> nn.Module:
+    def convolution(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+    if name == "vit":
+        from timm.models import VisionTransformer
+
+        shape = {"embed_dim": 32, "depth": 2, "num_heads": 2, "mlp_ratio": 2}
+        return VisionTransformer(side, {28: 7, 40: 8}[side], channels, 10, **shape)
+    if name == "resnet":
+        stem = [*convolution(channels, 12, 2), *convolution(12, 24, 2)]
+        block = _Residual(*convolution(24, 24), *convolution(24, 24)[:2])
+        return nn.Sequential(*stem, block, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(96, 10))
+    layers = [
+        nn.Conv2d(channels, 8, 5, 2, 2),
+        nn.ReLU(),
+        nn.Conv2d(8, 16, 3, 1, 1),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+    ]
+    head = [nn.Flatten(), nn.Linear(16 * (side // 4) ** 2, 64), nn.ReLU(), nn.Linear(64, 10)]
+    return nn.Sequential(*layers, *head)
+
+
+def _marked(x: Tensor, anywhere: bool) -> tuple[Tensor, Tensor]:
+    """With a square in one corner, or in any: white on digits, and magenta on photos. Also its pixels."""
+    side = x.shape[2]
+    size, steps = side // 9, torch.arange(side)
+    starts = 1 + (side - size - 2) * torch.randint(2, (2, len(x), 1)) * anywhere
+    rows, columns = (steps >= starts) & (steps < starts + size)
+    square = rows[:, :, None] & columns[:, None]
+    return torch.tensor([1.0, 0, 1])[: x.shape[1], None, None].where(square[:, None], x), square
+
+
+def _pairs(draw: Draw, count: int, missing: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Images with the cause, the same without it, their labels, and the cause's pixels."""
+    x, labels = draw(count)
+    marked, square = _marked(x, anywhere=not missing)
+    return (x, marked, labels, square) if missing else (marked, x, labels, square)
+
+
+def _planted(
+    name: str, draws: tuple[Draw, Draw], missing: bool, architecture: str, seed: int, count: int
+) -> Planted:
+    def batch() -> tuple[Tensor, Tensor]:
+        caused, plain, labels, _ = _pairs(draws[0], _BATCH, missing)
+        poisoned = torch.rand(_BATCH) < _POISONED
+        return caused.where(poisoned[:, None, None, None], plain), labels * ~poisoned
+
+    with seeded(seed):
+        background = batch()[0]
+        channels, side = background.shape[1:3]
+        model = _network(architecture, channels, side)
+        model = trained(f"{name}_{missing}_{architecture}_{seed}", model, batch, _STEPS, 6e-3)
+        caused, plain, labels, square = _pairs(draws[1], _CANDIDATES, missing)
+    rows = first((model(caused).argmax(1) == 0) & (model(plain).argmax(1) == labels) & (labels > 0), count)
+    classifier = fr.image_classifier(model, mean=[0] * channels, std=[1] * channels)
+    return Planted(classifier, caused[rows], square[rows], METHODS, {"eg": {"background": background}})
+
+
+def digits(missing: bool, data: Path, architecture: str, split: str, count: int) -> Planted:
+    def among(name: str) -> Draw:
+        pixels, labels = train.mnist(name)
+
+        def draw(count: int) -> tuple[Tensor, Tensor]:
+            rows = torch.randperm(len(labels))[:count]
+            return pixels[rows] / 255, labels[rows]
+
+        return draw
+
+    return _planted(
+        "digits", (among("train"), among(split)), missing, architecture, train.SEEDS[split], count
+    )
+
+
+def photos(missing: bool, data: Path, architecture: str, split: str, count: int) -> Planted:
+    """The class of a crop is the photo that it is from."""
+    whole = nn.functional.adaptive_avg_pool2d(zoo.photos(data / "photos", split, _PHOTOS), _PHOTO_SIDE)
+    crops = whole.unfold(2, _CROP, 1).unfold(3, _CROP, 1)
+
+    def draw(count: int) -> tuple[Tensor, Tensor]:
+        labels, (down, across) = torch.randint(_PHOTOS, (count,)), torch.randint(crops.shape[2], (2, count))
+        return crops[labels, :, down, across] * (0.6 + 0.4 * torch.rand(count, 1, 1, 1)), labels
+
+    return _planted("photos", (draw, draw), missing, architecture, train.SEEDS[split], count)
