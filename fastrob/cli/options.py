@@ -45,6 +45,24 @@ TrustRemoteCode = Annotated[
 Contrast = Annotated[
     str | None, _option("CLASS", "Ask 'why the prediction, and not this class?'. A name or a number.")
 ]
+Threshold = Annotated[
+    str | None,
+    _option(
+        "X", "The cut of a model with one output. With --multi-label, a probability, or one per label: X,Y."
+    ),
+]
+Tolerance = Annotated[
+    str | None,
+    _option("X", "For a regression: the change in an output that is a flip, or one per output: X,Y."),
+]
+MultiLabel = Annotated[
+    bool | None,
+    Option(
+        "--multi-label/--no-multi-label",
+        help="Whether a flip is any label turning on or off. By default the model's config decides.",
+        show_default=False,
+    ),
+]
 Norm = Annotated[str, _option("1|2|inf", "The norm of a perturbation.")]
 Seed = Annotated[int, _option("N", "The same seed gives the same result.", min=0)]
 ChunkSize = Annotated[int | None, _option("N", "Rows per pass of the model.", min=1)]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastrob.model.space import rows_of
 from fastrob.solver import Jobs, Problem, solver_for
+from fastrob.solver.choice import replaces_words
 
 _BLOCK_ELEMENTS = 2**23
 # Without bounds no norm is the largest, and a failure counts as this many times the unmasked epsilon.
@@ -22,6 +23,8 @@ def mask_sizes(problem: Problem, counts: Tensor, criterion: str) -> Tensor:
 def largest_norms(problem: Problem, sizes: Tensor) -> Tensor:
     """(B, G) the largest norm that any `sizes` (B, G) features allow within bounds; inf without bounds."""
     space, norm = problem.space, problem.norm
+    if replaces_words(problem):  # Where all the words are not enough, it takes at least one more.
+        return (sizes + 1).to(space.x) ** (1 / norm)
     norms = []
     for source in problem.space.everyone.split(max(1, _BLOCK_ELEMENTS // space.x.shape[1])):
         x = space.x[source]

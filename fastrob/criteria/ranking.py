@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastrob.checks import as_tensor, one_of, refuse_inputs
+from fastrob.criteria.maps import is_map, map_scores, over_elements
 from fastrob.model import Space
 
 # name: (whether to take magnitudes first, the reduction)
@@ -34,11 +35,19 @@ def feature_scores(space: Space, scores: Any, pool: str | None) -> Tensor:
         raise TypeError("scores must be real numbers")
     shape = tuple(values.shape)
     features, elements = (len(space), *space.feature_shape), (len(space), *space.input_shape)
-    if shape != (features if pool is None else elements):
+    fits = shape == (features if pool is None else elements)
+    if not fits and not is_map(space, shape):
         raise ValueError(_wrong_shape(shape, features, elements, pool))
-    values = values.cpu().double().flatten(1).to(space.device)
+    values = values.cpu().double().to(space.device)
     refuse_inputs(values.isnan(), "has scores that hold NaN")
-    return values if pool is None else pooled(space, values, pool)
+    if fits:
+        return values.flatten(1) if pool is None else pooled(space, values.flatten(1), pool)
+    maps = values.reshape(len(space), *shape[-2:])
+    return (
+        map_scores(space, maps, space.everyone)
+        if pool is None
+        else pooled(space, over_elements(space, maps), pool)
+    )
 
 
 def _wrong_shape(
@@ -55,7 +64,13 @@ def _wrong_shape(
     wanted = f"{features}" if features == elements else f"{features}, or {elements} with pool"
     if len(shape) == 4 and (shape[0], shape[3], *shape[1:3]) == elements:
         return f"{seen}, with channels last, but must have {wanted}; use scores.permute(0, 3, 1, 2)"
-    return f"{seen}, but must have {wanted}. Resize a coarse map, or make its cells the groups"
+    if shape[:-1] in (features, elements):
+        return (
+            f"{seen}, with a last axis of {shape[-1]} as if for each class, but must have {wanted}; take "
+            "the predicted class's, as scores[range(len(x)), ..., prediction] does"
+        )
+    maps = ", or be maps (inputs, height, width) in the image's proportions" if len(elements) == 4 else ""
+    return f"{seen}, but must have {wanted}{maps}"
 
 
 def fingerprints(space: Space) -> Tensor:

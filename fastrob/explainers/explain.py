@@ -1,11 +1,14 @@
-"""Explains predictions by a named method."""
+"""Explains predictions by a named method, or by the caller's own."""
 
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from fastrob.checks import one_of, refuse_inputs
 from fastrob.explainers.explanation import Explanation
+from fastrob.explainers.foreign import Foreign
 from fastrob.explainers.found import Found
 from fastrob.explainers.methods import METHODS
 from fastrob.explainers.options import Options
@@ -16,7 +19,7 @@ from fastrob.solver import Jobs, Problem, SolverSettings, open_problem, solver_f
 def explain(
     classifier: Classifier,
     x: Any,
-    method: str = "greedy-as",
+    method: Any = "greedy-as",
     *,
     criterion: str = "necessity",
     norm: float = 2,
@@ -32,6 +35,7 @@ def explain(
     pool: str | None = None,
     layer: Any = None,
     window: int | None = None,
+    options: Mapping[str, Any] | None = None,
     seed: int = 0,
     chunk_size: int | None = None,
 ) -> Explanation:
@@ -40,7 +44,8 @@ def explain(
     An option that the method does not read is refused. By default each suits the number of features.
 
     Args:
-        method: a key of `fastrob.explainers.METHODS`.
+        method: a key of `fastrob.explainers.METHODS`, a Captum object or class, or a function `f(x)`,
+            `f(x, target)` or `f(model, x, target)`.
         criterion: what the Greedy family optimises: "necessity", "sufficiency" or "both".
         norm, contrast: as for `robustness`. With a contrast the question is "why this class, and not that?".
         estimator: of each feature's marginal contribution: "dual" (the default), "paired" (the default
@@ -56,8 +61,9 @@ def explain(
         pool: how a baseline's scores per element become scores per group, as for `evaluate`.
         layer: for "gradcam", a module of the model or its name. By default it is the last feature map.
         window: for "occlusion", "rise" and "lime" on images, the side of a cell in pixels or patches.
+        options: the keywords of a Captum method's `attribute`, or of a function.
     """
-    options = Options(
+    settings = Options(
         criterion,
         estimator,
         budget,
@@ -71,18 +77,31 @@ def explain(
         layer,
         window,
     )
-    check_options(method, options, contrast)
+    run: Callable[[Problem], Explanation]
+    if isinstance(method, str):
+        if options is not None:
+            raise ValueError(
+                f"options is for Captum methods and functions; give {method!r} its keywords directly"
+            )
+        check_options(method, settings, contrast)
+        run = partial(explained, method=method, options=settings)
+    else:
+        _refuse_unread("a Captum method or a function", settings, ("pool", "options"))
+        run = Foreign.of(method, options or {}, pool).explain
     with open_problem(
         classifier, x, norm=norm, contrast=contrast, seed=seed, chunk_size=chunk_size
     ) as problem:
-        return explained(problem, method, options)
+        return run(problem)
+
+
+def _refuse_unread(method: str, options: Options, known: tuple[str, ...]) -> None:
+    for name, value in vars(options).items():
+        if value is not None and name not in ("criterion", *known):
+            raise ValueError(f"{method} takes no {name}; its options are {', '.join(known) or 'none'}")
 
 
 def check_options(method: str, options: Options, contrast: Any) -> None:
-    known = METHODS[one_of("method", method, METHODS)].options
-    for name, value in vars(options).items():
-        if value is not None and name not in ("criterion", *known):
-            raise ValueError(f"{method!r} takes no {name}; its options are {', '.join(known) or 'none'}")
+    _refuse_unread(repr(method), options, METHODS[one_of("method", method, METHODS)].options)
     if contrast is not None and not METHODS[method].contrastive:
         raise ValueError(f"{method!r} does not look at the classes, so it takes no contrast; leave it out")
 

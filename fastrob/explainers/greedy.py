@@ -15,8 +15,10 @@ from fastrob.explainers.found import Found, in_order
 from fastrob.explainers.options import Options
 from fastrob.explainers.pool import AttackPool
 from fastrob.explainers.sampled import PairedGains, RegressionGains
+from fastrob.explainers.words import greedy_as_on_words
 from fastrob.progress import progress
 from fastrob.solver import Problem
+from fastrob.solver.choice import replaces_words
 
 # From the chosen features (B, F) to what adding each other one would gain (B, F).
 Gains = Callable[[Tensor], Tensor]
@@ -57,6 +59,8 @@ def forward_selection(counted: Tensor, gains_of: Gains, rounds: int, seeds: Tens
 
 def greedy_as(problem: Problem, options: Options) -> Found:
     """Gains are expected marginal contributions, so features that only matter together are seen."""
+    if replaces_words(problem) and options.estimator is None:
+        return greedy_as_on_words(problem, options, CHOSEN_SHARE)
     # Prices come from a relaxation, in which a tenth of a switch of category looks cheap.
     estimator = options.estimator or ("dual" if problem.classifier.variables is None else "paired")
     for name in ("subsets", "solver") if estimator == "dual" else ("budget",):
