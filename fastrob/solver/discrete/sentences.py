@@ -7,9 +7,11 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize, one_hot
 
 from fastrob.checks import InputError
 from fastrob.model import Batch
+from fastrob.model.space import rows_of
 from fastrob.solver.problem import Problem
 
 T = TypeVar("T")
@@ -21,7 +23,7 @@ Places = frozenset[int]
 _CLEAR = 0.75
 # A text and its embeddings must give the same logits, within this many clearances and this share.
 _SAME_CLEARANCES, _SAME_SHARE = 8, 1e-2
-_RIVALS = 3
+_RIVALS, _STRONG_RIVALS = 3, 2
 _KEPT_SUGGESTIONS = 64
 # Answers are remembered for this many inputs, the latest.
 REMEMBERED_INPUTS = 1024
@@ -77,7 +79,8 @@ class _Answers:
     """The model's answers for one input. They only save passes, so no search depends on an earlier one."""
 
     margins: dict[Edit, float] = field(default_factory=dict)
-    suggestions: dict[Edit, dict[int, tuple[Tensor, Tensor]]] = field(default_factory=dict)
+    suggestions: dict[Edit, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    strong: dict[tuple[Edit, ...], list[int]] = field(default_factory=dict)
 
 
 class Sentences:
@@ -113,35 +116,56 @@ class Sentences:
             return []
         if edit not in self._known.suggestions:
             self._known.suggestions[edit] = self._linearised(edit)
-        margins, words = self._known.suggestions[edit][place]
-        return list(zip(margins[:count].tolist(), words[:count].tolist(), strict=True))
+        margins, words = self._known.suggestions[edit]
+        return list(zip(margins[place, :count].tolist(), words[place, :count].tolist(), strict=True))
 
-    def _linearised(self, edit: Edit) -> dict[int, tuple[Tensor, Tensor]]:
-        problem, goal, space = self._problem, self._problem.goal, self._problem.space
-        point = self.draft.point(edit).to(space.x)
-        margins = goal.margins(problem.clean[self._source], self._source)
-        if goal.needs_all or edit:
-            margins = goal.margins(problem.logits(point.view(1, -1), self._source), self._source)
-        nearest = margins[0].topk(min(_RIVALS, int(margins.isfinite().sum())), largest=goal.needs_all)
-        if len(nearest.indices) == 0:
-            nearest = margins[0].topk(1)
-        source = self._source.expand(len(nearest.indices))
-        blend = margins.new_zeros(len(source), margins.shape[1]).scatter_(1, nearest.indices[:, None], 1)
-        weights = goal.logit_weights(blend, source)
-        slope = problem.gradient(point.view(1, -1).expand(len(source), -1), source, weights)[1]
-        self.gradients += len(source)
+    def strong_words(self, edits: tuple[Edit, ...]) -> list[int]:
+        """The replacements that the gradients at `edits` favour on the whole, in any place.
 
-        # (words, tokens): the pieces of a word move together.
-        row, shape = int(self._source), point.shape
-        word_of = space.feature_ids(row)[:, 0]
-        movable = space.elements(space.counted[self._source], self._source).view(shape)[:, 0]
-        pieces = ((torch.arange(space.features, device=space.device)[:, None] == word_of) & movable).to(point)
-        slope = slope.nan_to_num(0, 0, 0).view(-1, *shape)
+        Where a model is sure of a text, the gradient at that text alone says little of other words.
+        """
+        if self._problem.model.no_gradient is not None:
+            return []
+        if edits not in self._known.strong:
+            rivals = self._nearest(self._problem.clean[self._source])[1][:_STRONG_RIVALS]
+            slopes = [normalize(self._slope(self.point(edit), rivals), dim=(1, 2)) for edit in edits]
+            change = torch.stack(slopes).sum((0, 2)) @ self.draft.vectors.to(slopes[0]).T  # (rivals, V)
+            best = change.topk(min(_KEPT_SUGGESTIONS, change.shape[1]), largest=False).indices
+            self._known.strong[edits] = list(dict.fromkeys(best.T.flatten().tolist()))
+        return self._known.strong[edits]
+
+    def _linearised(self, edit: Edit) -> tuple[Tensor, Tensor]:
+        """(words, k) the lowest margins that a linear model expects in each place, and their replacements."""
+        problem, point = self._problem, self.point(edit)
+        logits = problem.logits(point.view(1, -1), self._source) if edit else problem.clean[self._source]
+        margins, rivals = self._nearest(logits)
+        slope = self._slope(point, rivals)
+        word_of = problem.space.feature_ids(int(self._source))[:, 0]
+        pieces = one_hot(word_of, problem.space.features).T.to(point)  # The pieces of a word move together.
         expected = (pieces @ slope) @ self.draft.vectors.to(point).T  # (rivals, words, V)
-        expected += nearest.values[:, None, None] - pieces @ (slope * point).sum(2, keepdim=True)
-        expected = expected.amax(0) if goal.needs_all else expected.amin(0)
+        expected += margins[:, None, None] - pieces @ (slope * point).sum(2, keepdim=True)
+        expected = expected.amax(0) if problem.goal.needs_all else expected.amin(0)
         best = expected.topk(min(_KEPT_SUGGESTIONS, expected.shape[1]), largest=False)
-        return dict(enumerate(zip(best.values.cpu(), best.indices.cpu(), strict=True)))
+        return best.values.cpu(), best.indices.cpu()
+
+    def _nearest(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The few margins that come nearest to deciding, and their rivals."""
+        goal = self._problem.goal
+        margins = goal.margins(logits, self._source)[0]
+        count = min(_RIVALS, max(1, int(margins.isfinite().sum())))
+        nearest = margins.topk(count, largest=goal.needs_all)
+        return nearest.values, nearest.indices
+
+    def _slope(self, point: Tensor, rivals: Tensor) -> Tensor:
+        """(rivals, tokens, width) the gradients of their margins, and 0 at special tokens."""
+        problem, source = self._problem, self._source.expand(len(rivals))
+        weights = problem.goal.logit_weights(one_hot(rivals, problem.goal.margin_count).to(point), source)
+        slope = problem.gradient(point.view(1, -1).expand(len(rivals), -1), source, weights)[1]
+        self.gradients += len(rivals)
+        return (slope.nan_to_num(0, 0, 0) * rows_of(problem.space.movable, source)).view(-1, *point.shape)
+
+    def point(self, edit: Edit) -> Tensor:
+        return self.draft.point(edit).to(self._problem.space.x)
 
     def _logits(self, edits: Sequence[Edit]) -> Tensor:
         problem, model = self._problem, self._problem.model

@@ -7,20 +7,23 @@ Every sentence tried counts for each later mask that allows it.
 import math
 import random
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fastrob.solver.discrete.sentences import Edit, Places, Sentences, places_of, switched, without
 
 # At an effort of 1, the replacements of each kind that a word tries alone: ordinary words, those that the
-# gradient suggests, and those that have done most elsewhere in the text.
-_ORDINARY, _SUGGESTED, _PROVEN = 3, 3, 4
+# gradient suggests for its place and for any place, and those that have done most elsewhere in the text.
+_ORDINARY, _SUGGESTED, _STRONG, _PROVEN = 3, 2, 2, 4
+# The shares of the words that are scrambled where the gradients for strong words are taken.
+_SCRAMBLED = (0.4, 0.6, 0.8, 1)
 # Ordinary words are drawn from this many of the commonest.
 _COMMON = 2000
 # In a longer text each word tries fewer, down to one of each kind.
 _FULL_WORDS = 32
 # Edits of each size that are improved, and how often one may be improved in a row.
 _LEADERS, _ROUNDS = 2, 3
+_WIDER = 3  # times as many strong and proven words are tried on those
 _EXTENSIONS, _SCATTERED = 8, 12
 # Larger edits are found by cutting down a scattered one.
 _MOST_GROWN = 8
@@ -39,11 +42,12 @@ class Witness:
 
 
 class WordSearch:
-    def __init__(self, sentences: Sentences, words: int, seed: int) -> None:
+    def __init__(self, sentences: Sentences, words: Places, seed: int) -> None:
         self.sentences, self._seed = sentences, seed
-        self._thinning = min(1.0, _FULL_WORDS / words)
+        self._thinning = min(1.0, _FULL_WORDS / len(words))
         common = range(min(_COMMON, len(sentences.draft.vectors)))
         self._ordinary = random.Random(seed).sample(common, len(common))
+        self._strong = sentences.strong_words(self._scrambled(words, _SCRAMBLED))
         self._effort = 1.0
         self._tried: dict[Edit, float] = {}
         self._lowest: dict[Places, tuple[float, Edit]] = {}
@@ -101,10 +105,13 @@ class WordSearch:
 
     def _try_alone(self, free: Places) -> None:
         fresh = [place for place in sorted(free) if self._is_new("alone", place)]
-        ordinary = self._ordinary[: self._count(_ORDINARY, self._thinning)]
-        suggested = self._count(_SUGGESTED, self._thinning)
-        self._vary((), {place: ordinary + self._suggested((), place, suggested) for place in fresh})
-        self._vary((), dict.fromkeys(fresh, self._proven(self._count(_PROVEN, self._thinning))))
+        ordinary, suggested, strong, proven = (
+            self._count(base, self._thinning) for base in (_ORDINARY, _SUGGESTED, _STRONG, _PROVEN)
+        )
+        common = self._ordinary[:ordinary] + self._strong[:strong]
+        self._vary((), {place: common + self._suggested((), place, suggested) for place in fresh})
+        self._improve_leaders(free, 1)
+        self._vary((), dict.fromkeys(sorted(free), self._proven(proven)))
 
     def _improve_leaders(self, free: Places, size: int) -> None:
         for edit in self._leaders(free, size):
@@ -112,8 +119,9 @@ class WordSearch:
                 if not self._is_new("improve", edit):
                     break
                 for place, _ in edit:
-                    words = self._suggested(edit, place, self._count(_SUGGESTED))
-                    self._vary(edit, {place: words + self._proven(self._count(2 * _PROVEN / size))})
+                    words = self._suggested(edit, place, self._count(2 * _SUGGESTED / size))
+                    words += self._strong[: self._count(_WIDER * _STRONG / size)]
+                    self._vary(edit, {place: words + self._proven(self._count(_WIDER * _PROVEN / size))})
                 edit = self._lowest[places_of(edit)][1]
 
     def _extend(self, edit: Edit, free: Places) -> None:
@@ -129,14 +137,18 @@ class WordSearch:
 
     def _scatter(self, free: Places) -> None:
         """Replaces many words at once, which finds those that only matter together."""
-        places, draw = sorted(free, key=lambda place: (self.lowest(place), place)), random.Random(self._seed)
+        places = sorted(free, key=lambda place: (self.lowest(place), place))
         sizes = range(1, len(places).bit_length() + 1)
         edits = [tuple(sorted(map(self._best_switch, places[: 2**size]))) for size in sizes]
         if min(self._try(edits).values()) < 0:
             return
         count = self._count(_SCATTERED)
-        shares = [(turn + 1) / count for turn in range(count)]
-        self._try(
+        self._try(self._scrambled(free, [(turn + 1) / count for turn in range(count)]))
+
+    def _scrambled(self, free: Places, shares: Sequence[float]) -> tuple[Edit, ...]:
+        """For each share, ordinary words in about that share of the places."""
+        draw = random.Random(self._seed)
+        return tuple(
             tuple((place, draw.choice(self._ordinary)) for place in sorted(free) if draw.random() < share)
             for share in shares
         )

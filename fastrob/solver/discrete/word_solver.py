@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fastrob.solver.discrete.sentences import REMEMBERED_INPUTS, Edit, Places, Sentences, remembered
+from fastrob.solver.discrete.sentences import REMEMBERED_INPUTS, Places, Sentences, remembered
 from fastrob.solver.discrete.word_search import Witness, WordSearch
 from fastrob.solver.problem import Problem
 from fastrob.solver.protocol import Attacks, Jobs, Solved, Starts, Status
@@ -78,7 +78,8 @@ class WordSolver:
         sources, edits, reasons = zip(*number, strict=True)
 
         def points(some: Tensor, share: float) -> Tensor:
-            return torch.stack([self._point(sources[one], edits[one]) for one in some.tolist()])
+            asked = ((self._searches[sources[one]].sentences, edits[one]) for one in some.tolist())
+            return torch.stack([sentences.point(edit).flatten() for sentences, edit in asked])
 
         source = status.new_tensor(sources)
         checked = verified(problem, Candidates(source, source, status.new_tensor(reasons), source, points))
@@ -88,13 +89,10 @@ class WordSolver:
         epsilon = space.x.new_tensor(costs) ** (1 / problem.norm)
         return replace(solved, epsilon=epsilon.where(solved.status == Status.SOLVED, math.inf))
 
-    def _point(self, row: int, edit: Edit) -> Tensor:
-        return self._searches[row].sentences.draft.point(edit).flatten().to(self._problem.space.x)
-
 
 def search_of(problem: Problem, row: int, salt: int = 0) -> WordSearch:
     """A new search of one input. Those with different salt draw different ordinary words."""
-    words = int(problem.space.counted[row].sum())
+    words = places_in(problem.space.counted[row])
     return WordSearch(Sentences(problem, row), words, problem.seed + _SALT_STRIDE * salt)
 
 
