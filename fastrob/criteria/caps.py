@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fastrob.criteria.nearest import nearest_flips
 from fastrob.model.space import rows_of
-from fastrob.solver import Jobs, Problem, solver_for
+from fastrob.solver import Problem, Search
 from fastrob.solver.choice import replaces_words
 
 _BLOCK_ELEMENTS = 2**23
@@ -52,13 +53,11 @@ class Caps:
         sizes = torch.ones_like(space.everyone).index_put_((owners,), size)
         cap = largest_norms(problem, sizes[:, None])[owners, 0]
         unbounded = cap.isinf()
-        rows = unbounded.nonzero()[:, 0]
-        source = owners[rows]
-        for solved in solver_for(problem).solve(Jobs(source, lambda ids: space.counted[source[ids]])):
+        if unbounded.any():
+            unit = nearest_flips(problem, Search())[0].epsilon[owners]
             # An input that nothing flips has only its own size to go by.
-            own_size = space.distance(torch.zeros_like(solved.witness), source[solved.ids], problem.norm)
-            unit = solved.epsilon.where(solved.epsilon.isfinite(), own_size.clamp(min=1))
-            cap[rows[solved.ids]] = _UNBOUNDED_CAP * unit
+            own_size = space.distance(torch.zeros_like(space.x[owners]), owners, problem.norm).clamp(min=1)
+            cap = cap.where(~unbounded, _UNBOUNDED_CAP * unit.where(unit.isfinite(), own_size))
         return cls(cap, unbounded)
 
     def applied(self, epsilon: Tensor) -> Tensor:

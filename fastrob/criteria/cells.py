@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from fastrob.criteria.nearest import Nearest
 from fastrob.solver import Jobs, Problem, Solver, Starts
 
 # A witness is worth handing on once it has gained this share.
@@ -44,6 +45,12 @@ class Cells:
         top = count / problem.space.counted[owners].sum(1, keepdim=True).repeat(methods, 1)
         self.share = top if frees_top else 1 - top
 
+    def know(self, nearest: Nearest) -> None:
+        """Fills the cells with no mask."""
+        cells, owners = self.unmasked, self._source[self.unmasked]
+        self.epsilon[cells], self.witness[cells] = nearest.epsilon[owners], nearest.witness[owners]
+        self._rival[cells] = nearest.rival[owners]
+
     def improve(
         self, solver: Solver, cells: Tensor, effort: Tensor, salt: Tensor, givers: Tensor | None = None
     ) -> Tensor:
@@ -73,24 +80,24 @@ class Cells:
         return self.epsilon < before * (1 - _NEWS)
 
     def gradients(self) -> Tensor:
-        """(M, B) with those of the unmasked search split among the rankings."""
-        spent = self._gradients[self.grid].sum(1) + self._gradients[self.unmasked] // len(self._ranks)
-        return spent.view(self._ranks.shape[:2])
+        """(M, B)"""
+        return self._gradients[self.grid].sum(1).view(self._ranks.shape[:2])
 
-    def least(self) -> tuple[Tensor, Tensor]:
-        """(M, B, G) each cell's least epsilon over the witnesses that its mask allows, from any ranking, and
-        the cell that has that witness."""
+    def least(self, apart: bool) -> tuple[Tensor, Tensor]:
+        """(M, B, G) each cell's least epsilon over the witnesses that its mask allows, and the cell that has
+        that witness. They are those of all rankings, or if judged `apart` of its own."""
         space, (methods, inputs, features) = self._problem.space, self._ranks.shape
         source, witness, epsilon = (one[:-inputs] for one in (self._source, self.witness, self.epsilon))
         moved = space.pool((witness != space.x[source]).float(), source, "amax") > 0
         moved, epsilon = moved.view(methods, inputs, -1, features), epsilon.view(methods, inputs, -1, 1)
         least = []
-        for ranks in self._ranks.int()[:, :, None]:
+        givers = torch.eye(methods, dtype=torch.bool, device=moved.device) | (not apart)
+        for ranks, gives in zip(self._ranks.int()[:, :, None], givers[..., None, None, None], strict=True):
             if self._frees_top:
                 allowed = ranks.where(moved, -1).amax(3, keepdim=True) < self._counts[:, None]
             else:
                 allowed = ranks.where(moved, features).amin(3, keepdim=True) >= self._counts[:, None]
-            least.append(epsilon.where(allowed, math.inf).transpose(0, 1).flatten(1, 2))
+            least.append(epsilon.where(allowed & gives, math.inf).transpose(0, 1).flatten(1, 2))
         values, places = torch.stack(least).min(2)
         own = torch.arange(values.numel(), device=values.device).view_as(values)
         found = own.transpose(0, 1).flatten(1).expand(methods, -1, -1).gather(2, places)

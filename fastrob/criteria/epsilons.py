@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastrob.criteria.cells import Cells
+from fastrob.criteria.nearest import SALT, nearest_flips
 from fastrob.progress import progress
 from fastrob.solver import Problem, Search, SolverSettings, solver_for
 from fastrob.solver.robustness import MOST_WITNESS_BYTES
@@ -23,12 +24,19 @@ _EFFORT, _POWER, _LEAST_EFFORT, _MOST_EFFORT = 0.07, 5.5, 1 / 3, 12
 _FAILED_EFFORT = 2
 # Among this few features, a mask with one more is a new problem, and every cell is searched afresh.
 _FEW_FEATURES = 100
-# Keeps the judge's restarts apart from an explainer's, and those of each wave and grid point from the others.
-_SALT, _SALT_STEP = 2**20, 343
+# Keeps the restarts of each wave and grid point apart from the others.
+_SALT_STEP = 343
 
 
 def epsilons(
-    problem: Problem, ranks: Tensor, counts: Tensor, criterion: str, solver: SolverSettings, keep: bool
+    problem: Problem,
+    ranks: Tensor,
+    counts: Tensor,
+    criterion: str,
+    solver: SolverSettings,
+    *,
+    keep: bool,
+    apart: bool,
 ) -> tuple[Tensor, Tensor, Iterable[Tensor | None]]:
     """For M rankings (M, B, F) and counts (B, G): epsilon (M, B, G), which is inf on failure, gradients
     (M, B), and with `keep` the witnesses (M, B, G, *input shape)."""
@@ -42,9 +50,11 @@ def epsilons(
     kept = epsilon.new_empty(*epsilon.shape, *space.input_shape, dtype=space.dtype) if keep else None
     size = max(1, _BLOCK_ELEMENTS // (methods * points * problem.space.x.shape[1]))
     with progress(methods * inputs, criterion, "curve") as advance:
+        nearest, shared = nearest_flips(problem, solver) if isinstance(solver, Search) else (None, 0)
         for owners in problem.space.everyone.split(size)[:inputs]:
             cells = Cells(problem, owners, ranks[:, owners], counts[owners], criterion == "necessity")
-            if isinstance(solver, Search):
+            if nearest is not None:
+                cells.know(nearest)
                 few = problem.space.counted[owners].sum(1).repeat(methods) <= _FEW_FEATURES
                 _Walk(problem, cells, solver).search(few, advance)
             else:
@@ -53,14 +63,14 @@ def epsilons(
                     solver_for(problem, solver), each, torch.ones_like(each), torch.zeros_like(each)
                 )
                 advance(len(cells.grid))
-            (epsilon[:, owners], best), gradients[:, owners] = cells.least(), cells.gradients()
+            (epsilon[:, owners], best), gradients[:, owners] = cells.least(apart), cells.gradients()
             if kept is not None:
                 kept[:, owners] = cells.witness[best].unflatten(-1, space.input_shape).to(kept)
-    return epsilon, gradients, [None] * methods if kept is None else kept
+    return epsilon, gradients + shared // methods, [None] * methods if kept is None else kept
 
 
 class _Walk:
-    def __init__(self, problem: Problem, cells: Cells, settings: Search) -> None:
+    def __init__(self, problem: Problem, cells: Cells, settings: SolverSettings) -> None:
         self._cells, self._solver, self._norm = cells, solver_for(problem, settings), problem.norm
         self._place = cells.distinct.cumsum(1) - 1
         each, neighbours = cells.grid[cells.distinct], self._place[cells.distinct][1:] > 0
@@ -68,25 +78,30 @@ class _Walk:
         self._givers, self._takers = torch.cat([narrower, wider]), torch.cat([wider, narrower])
 
     def search(self, few: Tensor, advance: Callable[[float], object]) -> None:
-        cells, unmasked = self._cells, self._cells.unmasked.unique()
-        cells.improve(self._solver, unmasked, torch.ones_like(unmasked), torch.full_like(unmasked, _SALT))
+        cells, gaining = self._cells, torch.ones_like(few)
         widest = cells.grid[cells.distinct & (self._place == self._place[:, -1:])]
         self._walk(self._take(widest, cells.unmasked, retry=False), retry=False)
         for wave in range(_WAVES):
             advance(len(cells.grid) / (_WAVES + 1))
-            effort = self._efforts(wave, few)
-            asked, salt = effort > 0, _SALT + _SALT_STEP * (1 + wave + _WAVES * self._place)
-            self._walk(cells.improve(self._solver, cells.grid[asked], effort[asked], salt[asked]), retry=True)
+            effort = self._efforts(wave, few, gaining)
+            asked, salt = effort > 0, SALT + _SALT_STEP * (1 + wave + _WAVES * self._place)
+            news = cells.improve(self._solver, cells.grid[asked], effort[asked], salt[asked])
+            self._walk(news, retry=True)
+            gaining = news[cells.grid].any(1)
         advance(len(cells.grid) / (_WAVES + 1))
 
-    def _efforts(self, wave: int, few: Tensor) -> Tensor:
-        """(curves, G) in whole searches, so that the cells of an easy curve share a few between them."""
+    def _efforts(self, wave: int, few: Tensor, gaining: Tensor) -> Tensor:
+        """(curves, G) in whole searches, so that the cells of an easy curve share one between them.
+
+        They get it only while the curve is `gaining` from such searches.
+        """
         cells, epsilon = self._cells, self._cells.epsilon[self._cells.grid]
         # A random mask has a hardness of about 1. A cell that has not flipped counts as the hardest that has.
         hardness = epsilon * cells.share ** (1 - 1 / self._norm) / cells.epsilon[cells.unmasked, None]
         hardest = hardness.nan_to_num(0, 0).amax(1, keepdim=True).clamp(min=1)
         hardness = hardness.where(hardness.isfinite(), hardest).mean(1, keepdim=True)
-        each = (_EFFORT * hardness**_POWER).clamp(_LEAST_EFFORT, _MOST_EFFORT).maximum(few[:, None])
+        least = (_LEAST_EFFORT * gaining).maximum(few)[:, None]
+        each = (_EFFORT * hardness**_POWER).clamp(max=_MOST_EFFORT).maximum(least)
         owed = (each * (cells.distinct & (self._place % _WAVES == wave))).cumsum(1)
         # The first wave rounds up, since the narrowest mask is the least like no mask at all.
         paid = (owed + (0.99 if wave == 0 else 0.3)).floor()
@@ -105,4 +120,4 @@ class _Walk:
     def _take(self, takers: Tensor, givers: Tensor, *, retry: bool) -> Tensor:
         """One descent from each giver's witness. With `retry`, a cell with no flip goes on searching."""
         effort = (self._cells.epsilon[takers].isinf() & retry).long()
-        return self._cells.improve(self._solver, takers, effort, torch.full_like(takers, _SALT), givers)
+        return self._cells.improve(self._solver, takers, effort, torch.full_like(takers, SALT), givers)

@@ -37,9 +37,16 @@ class Judge:
         one_of("output", self.output, OUTPUTS)
 
     def curves(
-        self, problem: Problem, scores: Sequence[Tensor], criterion: str, *, witnesses: bool = False
+        self,
+        problem: Problem,
+        scores: Sequence[Tensor],
+        criterion: str,
+        *,
+        witnesses: bool = False,
+        apart: bool = False,
     ) -> list[Curve]:
-        """For rankings by `scores`, each (B, F). They share witnesses where masks allow."""
+        """For rankings by `scores`, each (B, F). They share witnesses where masks allow, unless they are
+        judged `apart`: no curve then depends on its company."""
         space, grid, contrast = problem.space, checked_fractions(self.fractions), problem.goal.contrast
         problem.need_answerable()
         refuse_inputs(~space.counted.any(1), "is wholly frozen, so it has no features to rank")
@@ -49,7 +56,7 @@ class Judge:
         curve = partial(Curve, criterion, grid, counts)
         if one_of("criterion", criterion, HIGHER_IS_BETTER) in ROBUSTNESS_CRITERIA:
             solver = self.solver or Search()
-            found = epsilons(problem, ranks, counts, criterion, solver, witnesses)
+            found = epsilons(problem, ranks, counts, criterion, solver, keep=witnesses, apart=apart)
             caps = Caps.of(problem, space.everyone, mask_sizes(problem, counts, criterion).amax(1))
             settings = replace(settings, norm=problem.norm, solver=solver)
             return [

@@ -7,9 +7,10 @@ from core_cases import NORMS, linear, linear_optimum, mlp, seeded
 from scipy import stats
 
 import fastrob as fr
-from fastrob.criteria import evaluate_together
+from fastrob.criteria import Judge, evaluate_together
 from fastrob.criteria.ranking import ranks_of, tie_seeds
 from fastrob.demo import assets
+from fastrob.solver import open_problem
 
 PERCENTS = np.arange(5, 50, 5)
 
@@ -70,6 +71,14 @@ def test_rankings_judged_together_share_witnesses(device):
     classifier = fr.Classifier(mlp(20).to(device), bounds=(0, 1))
     first, second = evaluate_together(classifier, x, [scores, other], "necessity", solver=fr.Search(0.1))
     assert torch.equal(first.values[:, -1], second.values[:, -1]) and torch.equal(first.cap, second.cap)
+
+
+def test_a_ranking_judged_apart_does_not_depend_on_its_company(device):
+    x, scores = case(device, n=200)
+    classifier, other = fr.Classifier(mlp(200).to(device), bounds=(0, 1)), scores + 0.01 * scores.flip(1)
+    with open_problem(classifier, x) as problem:
+        together = Judge().curves(problem, [other, scores], "sufficiency", apart=True)[1]
+    torch.testing.assert_close(together.values, fr.evaluate(classifier, x, scores, "sufficiency").values)
 
 
 @pytest.mark.parametrize("output", ["logit", "probability"])
