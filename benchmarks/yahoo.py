@@ -28,6 +28,7 @@ def classifier_of(made: bilstm.Trained, words: int, device: str) -> fr.Classifie
     return fr.text_classifier(
         made.model,
         bilstm.split,
+        perturb="embeddings",
         vocabulary=made.vocabulary,
         unknown=bilstm.UNKNOWN,
         max_length=words,

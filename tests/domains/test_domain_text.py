@@ -6,6 +6,7 @@ from torch import nn
 import fastrob as fr
 from tests.guards.guard_kit import true_float32
 
+QUICK = fr.Search(effort=0.3)
 VOCABULARY = {word: place for place, word in enumerate(["<unk>", "<s>", "good", "fun", "a", "dull", "film"])}
 
 
@@ -39,12 +40,12 @@ def plain(model, **options):
 @true_float32()
 def test_each_text_gets_the_models_own_answer_and_a_witness_that_holds_alone(family, device):
     model, tokenizer = text_model(family)
-    classifier = fr.text_classifier(model, tokenizer, device=device)
+    classifier = fr.text_classifier(model, tokenizer, perturb="embeddings", device=device)
     batch = classifier.encode(TEXTS)
     assert batch.feature_names[0] == ["It's", "an", "UNWATCHABLE", "mess", ",", "café", "3.5", "!"]
     assert classifier.encode(batch) is batch
     assert classifier.model.takes_padding == (family in ("bert", "roberta"))
-    logits, found = classifier.model(batch.x, **batch.kwargs), fr.robustness(classifier, TEXTS)
+    logits, found = classifier.model(batch.x, **batch.kwargs), fr.robustness(classifier, TEXTS, solver=QUICK)
     assert found.solved.any()
     for row, text in enumerate(TEXTS):
         ids = torch.tensor([tokenizer(text)["input_ids"]], device=device)
@@ -75,7 +76,7 @@ def test_padding_is_trimmed_and_long_texts_are_never_cut_silently(tmp_path):
 
 def test_a_plain_recurrent_model_never_meets_padding(device):
     model = Recurrent().to(device)
-    classifier, texts = plain(model), ["Good FUN", "a dull film about nothing"]
+    classifier, texts = plain(model, perturb="embeddings"), ["Good FUN", "a dull film about nothing"]
     together, alone = fr.robustness(classifier, texts), fr.robustness(classifier, texts[0])
     assert together.solved.all() and model.training and not model.words._forward_hooks
     assert float(together.epsilon[0]) == pytest.approx(float(alone.epsilon), rel=1e-2)

@@ -25,7 +25,7 @@ def text_classifier(
     model: Any,
     tokenizer: Any = None,
     *,
-    perturb: str = "embeddings",
+    perturb: str = "words",
     replacements: Collection[str] | None = None,
     similarity: bool = False,
     vocabulary: Mapping[str, int] | None = None,
