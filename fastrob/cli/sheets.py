@@ -35,8 +35,7 @@ def plain(name: object) -> str:
 
 def read_texts(path: Path, column: str | None, encoding: str) -> list[str]:
     """A column of texts. A .txt file has one per line, unless it starts with the header of a table."""
-    # These look alike in any editor, but a tokenizer may read them apart.
-    text = unicodedata.normalize("NFC", _read(path, encoding)).replace("\u00a0", " ")
+    text = _normalised(path, encoding)
     if path.suffix.lower() == ".txt" and column is None:
         lines = [line.strip() for line in text.split("\n") if line.strip()]
         if not lines:
@@ -46,11 +45,29 @@ def read_texts(path: Path, column: str | None, encoding: str) -> list[str]:
             return lines
         if len(header) == 1 < len(lines):
             return lines[1:]
-    sheet = _sheet(path, text, [column or "text"], "name the column of texts with --column")
-    (texts,) = sheet.columns.values()
-    if "" in texts:
-        raise ValueError(f"{path}, line {sheet.lines[texts.index('')]}: the text is empty; remove the row")
-    return texts
+    return _texts(_sheet(path, text, [column or "text"], "name the column of texts with --column"))[0]
+
+
+def read_pairs(path: Path, column: str | None, second: str, encoding: str) -> list[tuple[str, str]]:
+    names = [column or "text", second]
+    if plain(names[0]) == plain(second):
+        raise ValueError(f"--second-column {second!r} is also the first; name the first with --column")
+    mend = "name the two columns of texts with --column and --second-column"
+    firsts, seconds = _texts(_sheet(path, _normalised(path, encoding), names, mend))
+    return list(zip(firsts, seconds, strict=True))
+
+
+def _normalised(path: Path, encoding: str) -> str:
+    # These look alike in any editor, but a tokenizer may read them apart.
+    return unicodedata.normalize("NFC", _read(path, encoding)).replace("\u00a0", " ")
+
+
+def _texts(sheet: Sheet) -> list[list[str]]:
+    for texts in sheet.columns.values():
+        if "" in texts:
+            line = sheet.lines[texts.index("")]
+            raise ValueError(f"{sheet.path}, line {line}: the text is empty; remove the row")
+    return list(sheet.columns.values())
 
 
 def read_columns(path: Path, names: Sequence[str], encoding: str) -> Sheet:

@@ -11,7 +11,6 @@ from fastrob.domains.text.encoding import TextClassifier, WordClassifier
 from fastrob.domains.text.heads import NextToken, Similarity, is_causal, is_sentence_transformer
 from fastrob.domains.text.network import OnEmbeddings
 from fastrob.domains.text.readers import PieceReader, Reader, WordReader
-from fastrob.domains.text.rewriting import Lexicon
 from fastrob.extras import require
 
 __all__ = ["TextClassifier", "text_classifier"]
@@ -85,8 +84,7 @@ def text_classifier(
     head = {"threshold": threshold, "tolerance": tolerance, "multi_label": multi_label}
     if perturb == "embeddings":
         return TextClassifier(wrapped, reader, truncate, class_names=class_names, **head)
-    lexicon = Lexicon(reader, replacements)
-    return WordClassifier(wrapped, reader, truncate, lexicon, class_names=class_names, **head)
+    return WordClassifier(wrapped, reader, truncate, replacements, class_names=class_names, **head)
 
 
 def _classifier_or_language_model(name: str, trust_remote_code: bool, safetensors_only: bool) -> Any:

@@ -1,6 +1,6 @@
 """Texts as the embeddings of their tokens, with a feature for each word."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
@@ -157,13 +157,19 @@ def _padded(rows: Sequence[Sequence[int]], value: int) -> Tensor:
 
 
 class WordClassifier(TextClassifier):
-    """Made by `text_classifier`. Its words are replaced by those of `lexicon`, so a witness is a sentence."""
+    """Made by `text_classifier`. Its words are replaced by real ones, so a witness is a sentence."""
 
     def __init__(
-        self, model: OnEmbeddings, reader: Reader, truncate: bool, lexicon: Lexicon, **options: Any
+        self,
+        model: OnEmbeddings,
+        reader: Reader,
+        truncate: bool,
+        replacements: Collection[str] | None,
+        **options: Any,
     ) -> None:
         super().__init__(model, reader, truncate, **options)
-        self.lexicon = lexicon
+        self._lexicon = Lexicon(reader, replacements)
+        self.replacements = self._lexicon.given
 
     def drafts(self, batch: Batch) -> Callable[[int], Draft]:
         """From an input's row to its draft."""
@@ -175,11 +181,11 @@ class WordClassifier(TextClassifier):
         @cache
         def vectors(script: str) -> Tensor:
             with borrowed(self.model.layer):
-                return self.lexicon.vectors(script, self.model.embed)
+                return self._lexicon.vectors(script, self.model.embed)
 
         def draft(row: int) -> Draft:
-            script = self.lexicon.script_for(batch.raw[row])
-            words = self.lexicon.words(script)
+            script = self._lexicon.script_for(batch.raw[row])
+            words = self._lexicon.words(script)
             return Draft(self.reader, batch.raw[row], row, batch.x[row], words, partial(vectors, script))
 
         return draft

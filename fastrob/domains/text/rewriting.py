@@ -27,8 +27,9 @@ class Lexicon:
         self._reader = reader
         self._by_script: dict[str, list[str]] = defaultdict(list)
         self._ids: dict[str, Tensor] = {}
-        if replacements is not None:
-            self._by_script[""] = _checked(replacements, reader)
+        self.given = None if replacements is None else _checked(replacements, reader)
+        if self.given:
+            self._by_script[""] = self.given
             return
         for word in reader.words():
             if (
