@@ -27,8 +27,10 @@ class Robustness:
     Attributes:
         epsilon: the norm of the witness, an upper bound on the true minimum; inf where there is none.
         adversarial: the witness x + delta, and x itself where there is none. None with `witnesses=False`.
-        label: (inputs,) the model's prediction for x, or -1 if its output is not finite.
-        adversarial_label: the prediction for `adversarial`.
+        label: (inputs,) the model's prediction for x, or -1 if its output is not finite. With
+            `multi_label` or a tolerance, it is the output that stands for the prediction.
+        adversarial_label: the prediction for `adversarial`. With `multi_label` or a tolerance, it is the
+            output that has changed, or -1.
         status: values of `Status`.
         gradients: model gradients spent.
     """
@@ -83,6 +85,7 @@ def robustness(
             shape of one input.
         norm: 1, 2 or `math.inf`.
         contrast: the class that must come out on top, one for all or one per input; by default any other.
+            With `multi_label` or a tolerance, it is the one output that must change.
         solver: `Search(effort)`, the default, or `BisectionPGD()`.
         chunk_size: rows per pass of the model; by default it suits the model and the device.
         witnesses: False drops each witness once verified, so that memory does not grow with the masks.
@@ -105,7 +108,7 @@ def robustness(
 
         asked = (~problem.goal.met[source]).nonzero()[:, 0]
         with progress(len(asked), "robustness") as advance:
-            for solved in solver_for(problem, solver).solve(
+            for solved in solver_for(problem, solver, graded=False).solve(
                 Jobs(source[asked], lambda ids: masks(asked[ids]))
             ):
                 rows = asked[solved.ids]
