@@ -66,7 +66,7 @@ def explain_inputs(job: Job, output: Output, method: str, criterion: str, budget
 
         table = [row for rows in runner.run(work, "explain").values() for row in rows]
         if runner.peers.rank == 0:
-            _publish(runner.parts, table, output, staging)
+            _publish(len(runner.parts), table, output, staging)
             _print(table, output)
 
 

@@ -9,6 +9,11 @@ from torch.nn import functional
 from fastrob.model import Space
 
 
+def is_grid(space: Space) -> bool:
+    """Whether the features are an image's pixels or patches."""
+    return len(space.input_shape) == 3 and len(space.feature_shape) > 1
+
+
 def covers_image(space: Space, size: Sequence[int]) -> bool:
     """Whether a grid of this size can lie over the image: no larger than it, and in its proportions."""
     if len(space.input_shape) != 3 or len(size) != 2:

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -68,20 +69,22 @@ class Foreign:
     def draws_at_random(self, problem: Problem) -> bool:
         return draws_at_random(lambda: self._scores(problem, 1)[0])
 
-    def explain(self, problem: Problem, seeded: bool | None = None) -> Explanation:
-        """`seeded` says whether it draws from the global generators, if that is known."""
-        space = problem.space
+    def explain(self, problem: Problem) -> Explanation:
         problem.need_answerable()
-        if len(space) == 0:
-            return given(problem, space.x.new_zeros(0, *space.feature_shape), name_of(self.method), None, 0)
-        seeded = self.draws_at_random(problem) if seeded is None else seeded
+        if len(problem.space) == 0:
+            nothing = problem.space.x.new_zeros(0, *problem.space.feature_shape)
+            return given(problem, nothing, name_of(self.method), None, 0)
+        return self.timed(problem, seeded=self.draws_at_random(problem))[0]
+
+    def timed(self, problem: Problem, *, seeded: bool) -> tuple[Explanation, float]:
+        """With the seconds that the method itself took. `seeded` is whether it draws at random."""
+        space = problem.space
         with seeded_globally(problem.seed) if seeded else nullcontext():
-            scores, gradients = self._scores(problem, len(space))
+            scores, gradients, seconds = self._scores(problem, len(space))
         # Captum scores elements, even where there are just as many groups in another order.
         one_each = is_captum(self.method) and space.feature_shape == space.input_shape
-        return given(
-            problem, scores, name_of(self.method), self.pool or ("sum" if one_each else None), gradients
-        )
+        pool = self.pool or ("sum" if one_each else None)
+        return given(problem, scores, name_of(self.method), pool, gradients), seconds
 
     @property
     def _inner(self) -> Any:
@@ -96,8 +99,8 @@ class Foreign:
     def _takes_model(self) -> bool:
         return is_captum(self.method) or _arity(self.method, self.keywords) == 3
 
-    def _scores(self, problem: Problem, count: int) -> tuple[Tensor, float]:
-        """For the first `count` inputs, with the gradients taken for each, or NaN if that is unknown."""
+    def _scores(self, problem: Problem, count: int) -> tuple[Tensor, float, float]:
+        """For the first `count` inputs, with the gradients for each (NaN if unknown) and the seconds."""
         space, model = problem.space, problem.classifier.model
         x = space.x[:count].view(count, *space.input_shape).to(problem.model.device, problem.model.dtype)
         function = getattr(self.method, "forward_func", model) if is_captum(self.method) else model
@@ -108,6 +111,7 @@ class Foreign:
                 need_same_model(function, x, problem)
             as_it_is = not scored and (function is not model or returns_logits_from_x_alone(problem, x))
             gradients = stack.enter_context(_counting_gradients(model))
+            started = time.perf_counter()
             with torch.enable_grad(), problem.model.autograd.context():
                 if as_it_is:
                     parts = [self._call(function, x, problem, range(count))]
@@ -122,7 +126,8 @@ class Foreign:
                             "it does not run the model through its forward_func, so it cannot be asked this "
                             "question; pass a function f(x, target, contrast) that calls it"
                         )
-        return torch.cat(parts), sum(gradients) / count if gradients else math.nan
+            seconds = time.perf_counter() - started
+        return torch.cat(parts), sum(gradients) / count if gradients else math.nan, seconds
 
     def _call(self, model: Any, x: Tensor, problem: Problem, rows: range) -> Tensor:
         goal, x, keywords = problem.goal, x[rows].clone(), dict(self.keywords)

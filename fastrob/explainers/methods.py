@@ -18,8 +18,11 @@ class Method:
     options: tuple[str, ...] = ()  # the fields of Options that it reads, besides criterion
     optimises: bool = False  # whether its ranking depends on the criterion
     contrastive: bool = True  # whether it takes a contrast
+    smooth: bool = False  # whether its maps of images are smooth or coarse
+    imports: tuple[str, ...] = ()  # what it needs of the captum extra
 
 
+_MASKING, _CAPTUM = ("samples", "reference", "window"), ("captum.attr",)
 METHODS = {
     "greedy-as": Method(
         "Greedy-AS", greedy.greedy_as, ("estimator", "budget", "rounds", "subsets", "solver"), True
@@ -31,13 +34,13 @@ METHODS = {
     "eg": Method("EG", baselines.eg, ("samples", "background", "pool")),
     "shap": Method("SHAP", baselines.shap, ("samples", "reference")),
     "loo": Method("LOO", baselines.loo, ("samples", "reference")),
-    "bbmp": Method("BBMP", baselines.bbmp, ("samples", "reference")),
+    "bbmp": Method("BBMP", baselines.bbmp, ("samples", "reference"), smooth=True),
     "cfx": Method("CFX", baselines.cfx, ("solver",)),
     "anchor": Method("Anchor", baselines.anchor, ("samples", "reference", "background")),
-    "gradcam": Method("Grad-CAM", baselines.gradcam, ("layer",)),
+    "gradcam": Method("Grad-CAM", baselines.gradcam, ("layer",), smooth=True, imports=_CAPTUM),
     "smoothgrad": Method("SmoothGrad", baselines.smoothgrad, ("samples", "pool")),
-    "occlusion": Method("Occlusion", baselines.occlusion, ("samples", "reference", "window")),
-    "rise": Method("RISE", baselines.rise, ("samples", "reference", "window")),
-    "lime": Method("LIME", baselines.lime, ("samples", "reference", "window")),
+    "occlusion": Method("Occlusion", baselines.occlusion, _MASKING, smooth=True, imports=_CAPTUM),
+    "rise": Method("RISE", baselines.rise, _MASKING, smooth=True),
+    "lime": Method("LIME", baselines.lime, _MASKING, smooth=True, imports=(*_CAPTUM, "sklearn.linear_model")),
     "random": Method("Random", baselines.random, contrastive=False),
 }

@@ -1,36 +1,72 @@
 """The methods in a comparison: built-in ones, other code, and scores made elsewhere."""
 
 import math
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from fastrob.checks import as_tensor, one_of
-from fastrob.criteria.ranking import POOLS
+from fastrob.checks import as_tensor
+from fastrob.criteria.maps import is_grid
+from fastrob.domains.image.classifier import ImageClassifier
 from fastrob.explainers import METHODS, Explanation
+from fastrob.explainers.costs import Cost, cost_of
 from fastrob.explainers.explain import explained
 from fastrob.explainers.foreign import Foreign, given, name_of
 from fastrob.explainers.options import Options
 from fastrob.explainers.rows import pick
 from fastrob.explainers.stand_in import is_captum
-from fastrob.study.identity import described
+from fastrob.extras import require
+from fastrob.model.modules import parts_of
+from fastrob.solver import Problem
+from fastrob.study.identity import digest, shown
 from fastrob.study.runner import Part, Runner
 
-MOST_METHODS = 32
 # Insertion and sufficiency both keep the top features; deletion and necessity both take them away.
 _OPTIMISED_FOR = {"deletion": "necessity", "insertion": "sufficiency"}
+
+
+@runtime_checkable
+class Made(Protocol):
+    """Scores that know what they were made for: an `Explanation`, or one that was saved."""
+
+    @property
+    def scores(self) -> Any: ...
+
+    @property
+    def criterion(self) -> str | None: ...
+
+    @property
+    def gradients(self) -> float: ...
+
+    @property
+    def contrast(self) -> Tensor | None: ...
+
+    @property
+    def norm(self) -> float: ...
+
+    def need_for(self, problem: Problem, rows: Sequence[int] | None = None) -> None: ...
 
 
 @dataclass(frozen=True, eq=False)
 class Contender:
     options: dict[str, Any]
 
+    built_in: ClassVar[bool] = False
+
     @property
     def per_input(self) -> dict[str, Any]:
         """The values that may hold one row per input."""
         return {name: self.options[name] for name in self.options.keys() & {"reference"}}
+
+    @property
+    def searches(self) -> bool:
+        """Whether it reads the norm."""
+        return False
 
     def optimised_for(self, criterion: str) -> str | None:
         """What the ranking that `criterion` judges is optimised for."""
@@ -40,11 +76,25 @@ class Contender:
         """With whatever it must first learn from the data."""
         return self
 
-    def explain(self, part: Part, criterion: str | None) -> Explanation:
+    def recipe(self, part: Part) -> str | None:
+        """A digest of all that decides its scores, or None if only running it can tell what they are."""
+        return None
+
+    def explain(self, part: Part, criterion: str | None) -> tuple[Explanation, float]:
+        """With the seconds that the method itself took, or NaN."""
         raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:
+        """For the manifest, so it holds nothing of the inputs."""
         raise NotImplementedError
+
+    def cost(self, problem: Problem, criterion: str | None) -> Cost:
+        """Per input."""
+        return Cost()
+
+    def is_smooth(self, problem: Problem) -> bool:
+        """Whether it is known beforehand to need a control."""
+        return False
 
     def _options_of(self, part: Part) -> dict[str, Any]:
         return self.options | {name: part.share_of(name, value) for name, value in self.per_input.items()}
@@ -54,26 +104,63 @@ class Contender:
 class BuiltIn(Contender):
     name: str
     background: Any = None  # drawn from the inputs
+    shared: str = ""  # the digest of the options that are the same for all parts
+
+    built_in = True
+
+    @property
+    def searches(self) -> bool:
+        return "solver" in METHODS[self.name].options
 
     def optimised_for(self, criterion: str) -> str | None:
         usual = _OPTIMISED_FOR.get(criterion, criterion)
         return self.options.get("criterion", usual) if METHODS[self.name].optimises else None
 
     def prepared(self, runner: Runner) -> Self:
-        draws = self.name == "eg" and "background" not in self.options
-        return replace(self, background=runner.background()) if draws else self
+        for module in METHODS[self.name].imports:
+            require(module, "captum")
+        background = runner.background() if self.name == "eg" and "background" not in self.options else None
+        shared = {name: value for name, value in self.options.items() if name not in self.per_input}
+        if isinstance(layer := shared.get("layer"), nn.Module):
+            shared["layer"] = [module is layer for module in parts_of(runner.classifier.model)[0]]
+        if isinstance(runner.classifier, ImageClassifier) and isinstance(
+            shared.get("background"), list | tuple
+        ):
+            shared["background"] = [
+                Path(one) if isinstance(one, str) else one for one in shared["background"]
+            ]
+        return replace(self, background=background, shared=digest(self.name, shared, background))
 
-    def explain(self, part: Part, criterion: str | None) -> Explanation:
-        options = {
-            "background": self.background,
-            **self._options_of(part),
-            "criterion": criterion or "necessity",
-        }
-        return explained(part.problem, self.name, Options(**options))
+    def recipe(self, part: Part) -> str:
+        return digest(self.shared, self._options_of(part).get("reference"))
+
+    def explain(self, part: Part, criterion: str | None) -> tuple[Explanation, float]:
+        problem, options = part.problem, self._settings(self._options_of(part), criterion)
+        if self.searches:
+            _ = problem.clearance  # Measured once for all who search, so it is no method's own cost.
+        _wait_for(problem.space.device)
+        started = time.perf_counter()
+        explanation = explained(problem, self.name, options)
+        _wait_for(problem.space.device)
+        return explanation, time.perf_counter() - started
 
     def describe(self) -> dict[str, Any]:
-        drawn = {} if self.background is None else {"background": f"{len(self.background)} of the inputs"}
-        return {"kind": "built-in", "name": self.name, "options": described(self.options | drawn)}
+        drawn = {} if self.background is None else {"background": "drawn from the inputs"}
+        return {"kind": "built-in", "name": self.name, "options": shown(self.options) | drawn}
+
+    def cost(self, problem: Problem, criterion: str | None) -> Cost:
+        return cost_of(problem, self.name, self._settings(self.options, criterion))
+
+    def is_smooth(self, problem: Problem) -> bool:
+        return METHODS[self.name].smooth and is_grid(problem.space)
+
+    def _settings(self, options: dict[str, Any], criterion: str | None) -> Options:
+        return Options(**{"background": self.background, **options, "criterion": criterion or "necessity"})
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +169,7 @@ class Code(Contender):
 
     code: Foreign
     seeded: bool = False  # whether it needs the global generators seeded
+    seconds: float = 0  # that one input took
 
     @property
     def per_input(self) -> dict[str, Any]:
@@ -93,20 +181,25 @@ class Code(Contender):
 
     def prepared(self, runner: Runner) -> Self:
         with runner.first(1) as part:
-            return replace(self, seeded=self._code_of(part).draws_at_random(part.problem))
+            code = self._code_of(part)
+            seeded = code.draws_at_random(part.problem)
+            return replace(self, seeded=seeded, seconds=code.timed(part.problem, seeded=seeded)[1])
 
-    def explain(self, part: Part, criterion: str | None) -> Explanation:
-        return self._code_of(part).explain(part.problem, self.seeded)
+    def explain(self, part: Part, criterion: str | None) -> tuple[Explanation, float]:
+        return self._code_of(part).timed(part.problem, seeded=self.seeded)
 
     def describe(self) -> dict[str, Any]:
         method = self.code.method
-        kind = "captum" if is_captum(method) else "function"
         return {
-            "kind": kind,
+            "kind": "captum" if is_captum(method) else "function",
             "name": name_of(method),
-            "options": described(self.options),
+            "options": shown(self.options),
             "pool": self.code.pool,
+            "ignores_contrast": not self.code.sees_contrast,
         }
+
+    def cost(self, problem: Problem, criterion: str | None) -> Cost:
+        return Cost(seconds=self.seconds)
 
     def _code_of(self, part: Part) -> Foreign:
         return replace(self.code, keywords=self._options_of(part))
@@ -116,7 +209,7 @@ class Code(Contender):
 class Precomputed(Contender):
     scores: Any  # one row per input
     pool: str | None
-    made: Explanation | None = None  # where the scores come from, if fastrob made them
+    made: Made | None = None  # where the scores come from, if fastrob made them
 
     @property
     def per_input(self) -> dict[str, Any]:
@@ -125,15 +218,14 @@ class Precomputed(Contender):
     def optimised_for(self, criterion: str) -> str | None:
         return None if self.made is None else self.made.criterion
 
-    def rows_of(self, part: Part) -> Tensor:
-        return as_tensor("scores", pick(self.scores, part.rows))
-
-    def explain(self, part: Part, criterion: str | None) -> Explanation:
-        made = self.made
-        if made is not None:
-            made.need_for(part.problem, part.rows)
-        scores = self.rows_of(part)[:, : widths[1]] if (widths := self.widths(part)) else self.rows_of(part)
-        return given(part.problem, scores, "given", self.pool, math.nan if made is None else made.gradients)
+    def explain(self, part: Part, criterion: str | None) -> tuple[Explanation, float]:
+        if self.made is not None:
+            self.made.need_for(part.problem, part.rows)
+        scores = as_tensor("scores", pick(self.scores, part.rows))
+        if widths := self.widths(part):
+            scores = scores[:, : widths[1]]
+        gradients = math.nan if self.made is None else self.made.gradients
+        return given(part.problem, scores, "given", self.pool, gradients), math.nan
 
     def widths(self, part: Part) -> tuple[int, int] | None:
         """The length of a row of scores, and how much of it these inputs use, where inputs may differ in
@@ -146,78 +238,11 @@ class Precomputed(Contender):
         return (row[0], space.input_shape[0]) if len(row) == 2 and row[1:] == space.input_shape[1:] else None
 
     def describe(self) -> dict[str, Any]:
-        return {"kind": "array", "name": "precomputed", "options": {}, "pool": self.pool}
-
-
-def contenders_of(
-    methods: Any, options: Mapping[str, Mapping[str, Any]] | None, pool: str | None
-) -> dict[str, Contender]:
-    """The methods by label, with Random among them."""
-    labelled = _labelled(methods)
-    if not any(isinstance(method, str) and method == "random" for method in labelled.values()):
-        if "random" in labelled:
-            raise ValueError("the label 'random' is kept for the random ranking; give yours another")
-        labelled["random"] = "random"
-    if not 2 <= len(labelled) <= MOST_METHODS:
-        raise ValueError(
-            f"methods must hold 1 to {MOST_METHODS - 1} besides 'random', not {len(labelled) - 1}"
-        )
-    options = {} if options is None else options
-    if not isinstance(options, Mapping) or not all(isinstance(one, Mapping) for one in options.values()):
-        raise TypeError("options must hold a dict for each method's label, as in {'ig': {'samples': 100}}")
-    for label in options:
-        one_of("label in options", label, labelled)
-    return {
-        label: _contender(label, method, dict(options.get(label, {})), pool)
-        for label, method in labelled.items()
-    }
-
-
-def _labelled(methods: Any) -> dict[str, Any]:
-    if isinstance(methods, Mapping):
-        for label in methods:
-            if not isinstance(label, str) or not label.strip() or not label.isprintable():
-                raise TypeError(f"a method's label must be a line of text, not {label!r}")
-        return dict(methods)
-    if isinstance(methods, set | frozenset):
-        raise TypeError("methods must be a list or a dict: a set has another order in each process")
-    labelled = {}
-    for method in methods if isinstance(methods, Sequence) and not isinstance(methods, str) else [methods]:
-        if (label := _name_of(method)) in labelled:
-            raise ValueError(f"two methods would be labelled {label!r}; pass methods as {{label: method}}")
-        labelled[label] = method
-    return labelled
-
-
-def _name_of(method: Any) -> str:
-    if isinstance(method, str | Explanation):
-        return method if isinstance(method, str) else method.method
-    return name_of(method) if callable(method) or is_captum(method) else "scores"
-
-
-def _contender(label: str, method: Any, options: dict[str, Any], pool: str | None) -> Contender:
-    if isinstance(method, str):
-        known = METHODS[one_of("method", method, METHODS)]
-        allowed = (*known.options, *["criterion"] * known.optimises)
-        if unknown := [name for name in options if name not in allowed]:
-            raise ValueError(
-                f"{label!r} takes no {unknown[0]}; its options are {', '.join(allowed) or 'none'}"
-            )
-        options = {name: value for name, value in options.items() if value is not None}
-        Options(**options)
-        return BuiltIn(options, method)
-    if (pool := options.pop("pool", pool)) is not None:
-        one_of("pool", pool, POOLS)
-    if callable(method) or is_captum(method):
-        code = Foreign.of(method, options, pool)
-        return Code(code.keywords, code)
-    if options:
-        raise ValueError(f"{label!r} is precomputed, so its only option is pool, not {next(iter(options))}")
-    if isinstance(method, Explanation):
-        return Precomputed({}, method.scores, None, method)
-    if isinstance(method, Mapping) or not hasattr(method, "__getitem__") or getattr(method, "ndim", 1) == 0:
-        raise TypeError(
-            f"method {label!r} must be a name, a Captum object, a function, an Explanation or an array of "
-            f"scores, not {type(method).__name__}"
-        )
-    return Precomputed({}, method, pool)
+        blind = self.made is not None and self.made.contrast is None
+        return {
+            "kind": "array",
+            "name": "precomputed",
+            "options": {},
+            "pool": self.pool,
+            "ignores_contrast": blind,
+        }

@@ -1,30 +1,36 @@
-"""The run folder: a manifest that says what is compared, and one file per finished part."""
+"""The run folder: a manifest that says what is compared, and a file for each part of the inputs."""
 
 import json
-import math
 import os
+import tokenize
 import zipfile
 import zlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from fastrob.study.files import SCRATCH_PREFIX, write_atomically
-from fastrob.study.identity import differences
-from fastrob.study.results import Results
+from fastrob.study.manifest import FORMAT, Manifest, differences
+from fastrob.study.records import KEEPSAKES, Record
 
-FORMAT = 1
 MANIFEST = "run.json"
-_MANIFEST_KEYS = {"id", "settings", "methods", "data", "model", "sketches", "versions"}
+_KEYS = {"id", "settings", "methods", "data", "model", "reference", "versions"}
+_KEYS_BY_FORMAT = {1: _KEYS, FORMAT: _KEYS | {"parts", "shown", "finished", "mixed"}}
 # File browsers leave these in a folder that is empty to its owner.
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
-_DAMAGE = (ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error)
+# What reading a file that is absent, cut short or overwritten raises.
+DAMAGE = (
+    *(FileNotFoundError, ValueError, KeyError, TypeError, EOFError, RuntimeError, SyntaxError),
+    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
+)
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
 
-    def manifest(self) -> dict[str, Any] | None:
+    def manifest(self) -> Manifest | None:
         """None if the folder is absent or empty. One that holds anything but a run is refused."""
         names = [one.name for one in self.path.iterdir()] if self.path.exists() else []
         names = sorted(name for name in names if not name.startswith(SCRATCH_PREFIX) and name not in _LITTER)
@@ -39,57 +45,86 @@ class RunFolder:
                 f"{self.path} is not a run folder: it holds {names[0]!r} and no readable {MANIFEST} of "
                 "fastrob's. Nothing in it was changed; name another folder"
             )
-        if stored["fastrob_run_format"] != FORMAT:
+        if (version := stored["fastrob_run_format"]) not in list(_KEYS_BY_FORMAT):
             raise ValueError(
-                f"{self.path} has format {stored['fastrob_run_format']!r}, but this fastrob reads format "
-                f"{FORMAT}; upgrade fastrob"
+                f"{self.path} has format {version!r}, but this fastrob reads formats up to {FORMAT}; "
+                "upgrade fastrob"
             )
-        if missing := _MANIFEST_KEYS - stored.keys():
+        if missing := _KEYS_BY_FORMAT[version] - stored.keys():
             raise ValueError(f"{self.path / MANIFEST} is damaged: it lacks {', '.join(sorted(missing))}")
         return stored
 
-    def check(self, manifest: dict[str, Any]) -> dict[str, Any] | None:
-        """The stored manifest, unless it is that of another comparison."""
+    def growing(self) -> Manifest | None:
+        """The manifest of a folder that is to be added to."""
         stored = self.manifest()
-        if stored is not None and (found := differences(stored, manifest)):
-            raise ValueError(
-                f"{self.path} was made with {'; and with '.join(found)}. Nothing in it was changed; "
-                "name another folder, or open this one with fastrob.load_report"
-            )
+        if stored is not None and stored["fastrob_run_format"] != FORMAT:
+            raise self.refusal("an earlier fastrob, whose results cannot be checked or added to")
         return stored
 
+    def check(self, manifest: Manifest) -> Manifest | None:
+        """The stored manifest, unless it is of a comparison that does not grow into this one."""
+        stored = self.growing()
+        if stored is not None and (found := differences(stored, manifest)):
+            raise self.refusal("; and with ".join(found))
+        return stored
+
+    def refusal(self, difference: str) -> ValueError:
+        return ValueError(
+            f"{self.path} was made with {difference}. Nothing in it was changed; name another folder, or "
+            "open this one with fastrob.load_report"
+        )
+
     def prepare(self) -> None:
-        """Fails now, and not after the first part, if the folder cannot be written."""
+        """Fails now, and not after the first results, if the folder cannot be written."""
         self.path.mkdir(parents=True, exist_ok=True)
         if not os.access(self.path, os.W_OK):
             raise PermissionError(f"{self.path} cannot be written; name another folder")
 
-    def write(self, manifest: dict[str, Any], index: int, results: Results) -> None:
-        """The first part claims the folder, so a call that fails before it leaves the folder free."""
+    def read(
+        self, run: str, rows: range, inputs: str, keepsakes: Collection[str] = KEEPSAKES
+    ) -> Record | None:
+        """None if the part is absent, damaged, or of other inputs than those with this digest."""
+        try:
+            record = Record.from_file(self._file(rows), keepsakes)
+        except DAMAGE:
+            return None
+        if record.run != run:
+            raise foreign_part(self._file(rows))
+        return record if record.inputs == inputs else None
+
+    def write(self, manifest: Manifest, rows: range, record: Record, *, replaces: bool) -> None:
+        """The first results claim the folder, so a call that fails before them leaves it free.
+
+        A finished comparison stays in the manifest until a larger one is finished, so it can always be
+        opened. But once a record `replaces` some of its results, it is a mix of old and new.
+        """
+        with self._locked(manifest) as stored:
+            current = stored if stored is not None and stored["finished"] else manifest
+            current = current | {"mixed": replaces or (stored is not None and stored["mixed"])}
+            if current != stored:
+                self._write_manifest(current)
+            if (other := self.read(record.run, rows, record.inputs)) is not None:
+                record.add_from(other)
+            self._file(rows).parent.mkdir(exist_ok=True)
+            write_atomically(self._file(rows), record.to_bytes())
+
+    def finish(self, manifest: Manifest) -> None:
+        with self._locked(manifest):
+            self._write_manifest(manifest | {"finished": True})
+
+    @contextmanager
+    def _locked(self, manifest: Manifest) -> Iterator[Manifest | None]:
         from filelock import FileLock
 
         with FileLock(self.path / f"{SCRATCH_PREFIX}lock"):
-            if self.check(manifest) is None:
-                write_atomically(self.path / MANIFEST, json.dumps(manifest, indent=1, allow_nan=False) + "\n")
-        self._file(index).parent.mkdir(exist_ok=True)
-        write_atomically(self._file(index), results.to_bytes(manifest["id"]))
+            yield self.check(manifest)
 
-    def read(self, manifest: dict[str, Any], index: int) -> Results | None:
-        """None if the part is unfinished or damaged."""
-        try:
-            results, run = Results.from_bytes(self._file(index).read_bytes())
-        except (FileNotFoundError, *_DAMAGE):
-            return None
-        start = index * manifest["settings"]["inputs_per_part"]
-        if run != manifest["id"] or results.position[0] != start:
-            raise ValueError(
-                f"{self._file(index)} belongs to another run or place; move it out of the folder"
-            )
-        return results
+    def _write_manifest(self, manifest: dict[str, Any]) -> None:
+        write_atomically(self.path / MANIFEST, json.dumps(manifest, indent=1, allow_nan=False) + "\n")
 
-    def read_all(self, manifest: dict[str, Any]) -> list[Results | None]:
-        count = math.ceil(manifest["data"]["inputs"] / manifest["settings"]["inputs_per_part"])
-        return [self.read(manifest, index) for index in range(count)]
+    def _file(self, rows: range) -> Path:
+        return self.path / "parts" / f"{rows.start:06d}-{rows[-1]:06d}.npz"
 
-    def _file(self, index: int) -> Path:
-        return self.path / "parts" / f"{index:06d}.npz"
+
+def foreign_part(path: Path) -> ValueError:
+    return ValueError(f"{path} belongs to another run or place; move it out of the folder")

@@ -3,11 +3,8 @@
 import base64
 import io
 import warnings
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Any
-
-import numpy as np
 
 from fastrob.explainers import Explanation
 from fastrob.study.runner import Part
@@ -15,22 +12,10 @@ from fastrob.study.runner import Part
 _DOTS_PER_INCH = 110
 
 
-def examples(
-    part: Part, gallery: int, explanations: Mapping[tuple[str, str | None], Explanation]
-) -> list[dict[str, Any]]:
-    """Those of the gallery's inputs that are in this part. They are spread evenly, never picked by result."""
-    shown = set(np.linspace(0, part.count - 1, min(gallery, part.count)).round().astype(int).tolist())
-    rankings = Counter(label for label, _ in explanations)
-    titled = next(iter(explanations.values()))
+def panels(part: Part, shown: Collection[int], explanation: Explanation) -> list[dict[str, Any]]:
+    """For those of the inputs `shown` that are in this part."""
     return [
-        {
-            "input": position,
-            "title": titled.title(row),
-            "panels": [
-                {"method": label, "goal": goal if rankings[label] > 1 else None} | _panel(explanation, row)
-                for (label, goal), explanation in explanations.items()
-            ],
-        }
+        {"input": position, "title": explanation.title(row)} | _panel(explanation, row)
         for row, position in enumerate(part.rows)
         if position in shown
     ]
@@ -42,7 +27,8 @@ def _panel(explanation: Explanation, row: int) -> dict[str, Any]:
     if (html := explanation.html(row)) is not None:
         return {"html": html}
     figure, picture = Figure(figsize=explanation.inches, layout="constrained"), io.BytesIO()
-    explanation.draw(figure.add_subplot(), row)
+    explanation.draw(axes := figure.add_subplot(), row)
+    axes.set_title("")  # The page names the input and the method.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(

@@ -1,7 +1,7 @@
-"""Tells whether two comparisons are the same one.
+"""Tells whether two things are the same, without writing down what they are.
 
-What is exact on any hardware is compared by digest. What a model or a caller's function computes differs in
-its last digits between machines, so it is compared by a sketch: a few random projections, with a tolerance.
+What is exact on any hardware is compared by digest. A model's outputs differ in their last digits between
+machines, so they are compared with a tolerance.
 """
 
 import hashlib
@@ -9,146 +9,114 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fastrob.checks import as_tensor, generator
 from fastrob.model.space import rows_of
 from fastrob.solver import Problem
 
-_PROJECTIONS = 4
-# The model is sketched at the inputs, and at these shares of the way to random points within bounds.
-_SKETCH_STEPS = (0.0, 0.02, 0.1, 0.3, 0.6, 1.0)
-# Outputs count as equal within this many times the margin that a witness must clear, or this share of them.
-_CLEARANCES = 8
-_LEAST_NOISE = 1e-9
-_LISTED_VALUES = 32
-
-
-def described(value: Any) -> Any:
-    """A value as JSON that is equal whenever the values are: readable if it is small, else with a digest."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, Mapping):
-        return {str(key): described(one) for key, one in sorted(value.items(), key=lambda kv: str(kv[0]))}
-    if isinstance(value, list | tuple | range):
-        items = [described(one) for one in value]
-        return items if len(items) <= _LISTED_VALUES else f"{len(items)} values, {digest(items)}"
-    if is_dataclass(value) and not isinstance(value, type):
-        parts = ", ".join(f"{one.name}={described(getattr(value, one.name))}" for one in fields(value))
-        return f"{type(value).__name__}({parts})"
-    if isinstance(value, os.PathLike) and Path(value).is_file():
-        return f"file, {_hash(Path(value).read_bytes())}"
-    if hasattr(value, "to_csv"):
-        return f"table, {digest(value.to_csv(index=False))}"
-    if isinstance(value, Tensor) or hasattr(value, "__array_interface__"):
-        return _described_array(value)
-    return getattr(value, "__qualname__", type(value).__qualname__)
-
-
-def _described_array(value: Any) -> Any:
-    if not isinstance(value, Tensor) and np.asarray(value).dtype.kind not in "biufc":
-        return described(np.asarray(value).tolist())
-    tensor = as_tensor("value", value).cpu()
-    if tensor.ndim == 0:
-        return described(tensor.item())
-    flat = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).view(-1)
-    kind = str(tensor.dtype).removeprefix("torch.")
-    return f"{kind} {tuple(tensor.shape)}, {_hash(flat.view(torch.uint8).numpy())}"
+# The model is run at each input, and at these shares of the way to a random point within bounds.
+_STEPS = (0.0, 0.1, 0.6)
+# Outputs count as equal within this share of their size, and on another machine within so many roundings too.
+_SAME_MACHINE, _OTHER_MACHINE, _ROUNDINGS = 1e-5, 1e-4, 4
+_DATA_OPTIONS = ("background", "baselines")
+_LONGEST_SHAPE = 5
 
 
 def digest(*values: Any) -> str:
-    return _hash(
-        json.dumps(
-            [
-                [described(one) for one in value] if isinstance(value, list) else described(value)
-                for value in values
-            ]
-        ).encode()
-    )
+    return _hash(json.dumps(_content(values)).encode())
+
+
+def _content(value: Any) -> Any:
+    """JSON that is equal whenever the values are. An object of no known kind goes by its name."""
+    if isinstance(value, os.PathLike) and Path(value).is_file():
+        return _hash(Path(value).read_bytes())
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Mapping):
+        return sorted(([str(key), _content(one)] for key, one in value.items()), key=lambda item: item[0])
+    if isinstance(value, list | tuple | range):
+        return [_content(one) for one in value]
+    if is_dataclass(value) and not isinstance(value, type):
+        return [type(value).__name__, *(_content(getattr(value, one.name)) for one in fields(value))]
+    if hasattr(value, "to_csv"):
+        return _hash(value.to_csv(index=False).encode(errors="surrogatepass"))
+    if isinstance(value, Tensor) or hasattr(value, "__array_interface__"):
+        return _array_content(value)
+    return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def _array_content(value: Any) -> Any:
+    if not isinstance(value, Tensor) and np.asarray(value).dtype.kind not in "biufc":
+        return _content(np.asarray(value).tolist())
+    tensor = as_tensor("value", value).cpu()
+    if tensor.ndim == 0:
+        return tensor.item()
+    flat = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).view(-1)
+    return [str(tensor.dtype), list(tensor.shape), _hash(flat.view(torch.uint8).numpy())]
 
 
 def _hash(data: Any) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def model_sketch(problem: Problem) -> dict[str, Any]:
-    space = problem.space
-    source = space.everyone.repeat(len(_SKETCH_STEPS))
-    x, reach = space.x[source], float(space.x.abs().max()) or 1.0
-    lower, upper = rows_of(space.lower, source), rows_of(space.upper, source)
-    lower, upper = lower.where(lower.isfinite(), x - reach), upper.where(upper.isfinite(), x + reach)
-    far = lower.lerp(upper, torch.rand(x.shape, generator=generator(0), dtype=torch.float32).to(x))
-    steps = x.new_tensor(_SKETCH_STEPS).repeat_interleave(len(space))[:, None]
-    points = x.lerp(far, steps).where(rows_of(space.movable, source), x)
-    return sketch(problem.logits(points, source), noise_share(problem))
+def shown(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options as JSON for people to read. Whatever might hold inputs is only said to be given."""
+    return {name: _shown(value, name in _DATA_OPTIONS) for name, value in sorted(options.items())}
 
 
-def noise_share(problem: Problem) -> float:
-    """How far this model's outputs may differ between machines, as a share of their size."""
-    size = problem.clean.nan_to_num(0, 0, 0).abs().amax(1)
-    return max(_LEAST_NOISE, _CLEARANCES * float(problem.clearance.max() / size.max().clamp(min=1e-30)))
+def _shown(value: Any, is_data: bool) -> Any:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, str) and not is_data and value.split() == [value]:
+        return value
+    if isinstance(value, tuple) and not is_data and len(value) <= _LONGEST_SHAPE:
+        return list(value) if all(isinstance(one, int) for one in value) else "given"
+    is_settings = is_dataclass(value) and type(value).__module__ == "fastrob.solver.settings"
+    return repr(value) if is_settings else "given"
 
 
-def sketch(rows: Tensor, share: float) -> dict[str, Any]:
-    """Of rows (k, n), each of whose values is sure to within `share` of the largest."""
-    rows = rows.cpu().double().nan_to_num(0, 0, 0)
-    directions = np.random.RandomState(0).standard_normal((rows.shape[1], _PROJECTIONS))  # A frozen stream.
-    projected = rows.numpy() @ directions / math.sqrt(rows.shape[1])
-    return {"values": projected.ravel().tolist(), "tolerance": share * float(rows.abs().max())}
+@dataclass(frozen=True, eq=False)
+class Outputs:
+    """Two numbers for each input: the norm of the logits at and around it, and one projection of them."""
+
+    values: NDArray[np.float64]  # (B, 2)
+    machine: str
+    rounding: float
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        space, model = problem.space, problem.model
+        x, reach = space.x, space.x.abs().amax(1, keepdim=True).clamp(min=1e-3)
+        lower, upper = rows_of(space.lower, space.everyone), rows_of(space.upper, space.everyone)
+        lower, upper = lower.where(lower.isfinite(), x - reach), upper.where(upper.isfinite(), x + reach)
+        shares = torch.rand(x.shape[1], generator=generator(0), dtype=torch.float32).to(x)
+        far = lower.lerp(upper, shares).where(space.movable, x)
+        logits = torch.cat([problem.logits(x.lerp(far, step), space.everyone) for step in _STEPS], 1)
+        rows = logits.cpu().double().nan_to_num(0, 0, 0).numpy()
+        direction = np.random.RandomState(0).standard_normal(
+            rows.shape[1]
+        )  # NumPy never changes this stream.
+        processor = device_name(model.device), torch.backends.cpu.get_cpu_capability()
+        machine = digest(processor, str(torch.__version__), torch.get_num_threads(), model.chunk)
+        return cls(np.stack([np.linalg.norm(rows, axis=1), rows @ direction], 1), machine, model.rounding)
+
+    def agree(self, other: "Outputs") -> bool:
+        elsewhere = max(_OTHER_MACHINE, _ROUNDINGS * self.rounding)
+        share = _SAME_MACHINE if self.machine == other.machine else elsewhere
+        return bool((np.abs(self.values - other.values) <= share * self.values[:, :1]).all())
 
 
-def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
-    """How one manifest differs from another, as phrases that follow "was made with"."""
-    found = []
-    if stored["versions"]["fastrob"] != wanted["versions"]["fastrob"]:
-        found.append(f"fastrob {stored['versions']['fastrob']}, not {wanted['versions']['fastrob']}")
-    if changed := _changed(stored["settings"], wanted["settings"]):
-        found.append(f"other settings ({changed})")
-    same_methods = list(stored["methods"]) == list(wanted["methods"])
-    if not same_methods:
-        found.append(f"other methods ({', '.join(stored['methods'])}, not {', '.join(wanted['methods'])})")
-    if stored["model"]["weights"] != wanted["model"]["weights"]:
-        return [*found, "another model (its weights differ)"]
-    if stored["data"]["inputs"] != wanted["data"]["inputs"]:
-        return [*found, f"other data ({stored['data']['inputs']} inputs, not {wanted['data']['inputs']})"]
-    if found:  # The digests and sketches below depend on the settings.
-        return found
-    if stored["data"] != wanted["data"]:
-        return ["other data (the inputs, their order or their encoding differ)"]
-    if stored["model"]["features"] != wanted["model"]["features"]:
-        return ["another model (its bounds, groups, scale or other settings of the classifier differ)"]
-    if not _alike(stored["sketches"]["model"], wanted["sketches"]["model"]):
-        return ["another model (its outputs differ)"]
-    for label, method in stored["methods"].items():
-        if changed := _changed(method, wanted["methods"][label]):
-            found.append(f"another method {label!r} ({changed})")
-        elif not _alike(*(one["sketches"]["methods"].get(label) for one in (stored, wanted))):
-            found.append(
-                f"another method {label!r} (its scores differ: it has changed, or has a seed of its own)"
-            )
-    return found
-
-
-def _changed(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{key} {stored.get(key)!r}, not {wanted.get(key)!r}"
-        for key in {**stored, **wanted}
-        if stored.get(key) != wanted.get(key)
-    )
-
-
-def _alike(first: dict[str, Any] | None, second: dict[str, Any] | None) -> bool:
-    if first is None or second is None or len(first["values"]) != len(second["values"]):
-        return first == second
-    tolerance = max(first["tolerance"], second["tolerance"])
-    return bool(np.allclose(first["values"], second["values"], rtol=0, atol=tolerance))
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

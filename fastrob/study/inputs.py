@@ -20,10 +20,6 @@ _INPUT_KEYS = ("x", "input", "inputs", "image", "img", "pixel_values", "text", "
 _LABEL_KEYS = ("y", "label", "labels", "target", "targets")
 
 
-# The positions of some inputs, and what gives them as a classifier takes them.
-Group = tuple[range, Callable[[], Any]]
-
-
 @dataclass(frozen=True)
 class Indexed:
     """Inputs that can be read in any order. `take` gives those at some rising positions."""
@@ -35,10 +31,9 @@ class Indexed:
     def count(self) -> int:
         return self.length
 
-    def parts(self, size: int) -> Iterator[Group]:
-        for start in range(0, self.length, size):
-            rows = range(start, min(start + size, self.length))
-            yield rows, partial(self.take, rows)
+    def parts(self, parts: Iterable[range]) -> Iterator[Callable[[], Any]]:
+        """For each of some ranges that follow each other from 0, what gives its inputs."""
+        return (partial(self.take, rows) for rows in parts)
 
 
 @dataclass(frozen=True)
@@ -58,25 +53,33 @@ class Stream:
             raise unsteady_data()
         return self.collate(items)
 
-    def parts(self, size: int) -> Iterator[Group]:
+    def parts(self, parts: Iterable[range]) -> Iterator[Callable[[], Any]]:
         items = iter(self.read())
-        for index, group in enumerate(iter(lambda: list(islice(items, size)), [])):
-            yield range(index * size, index * size + len(group)), partial(self.collate, group)
+        for rows in parts:
+            if len(group := list(islice(items, len(rows)))) < len(rows):
+                raise unsteady_data()
+            yield partial(self.collate, group)
+        if list(islice(items, 1)):
+            raise unsteady_data()
 
 
 Source = Indexed | Stream
 
 
-def open_inputs(x: Any) -> Source:
-    """Labels that come with the inputs are dropped: the explained class is the model's prediction."""
+def open_inputs(x: Any, *, texts: bool = False) -> Source:
+    """Labels that come with the inputs are dropped: the explained class is the model's prediction.
+
+    For a model of `texts`, a tuple of two strings in a list is a pair of texts, as it is for `explain`.
+    """
+    collate = partial(_collate, texts=texts)
     if _is_one_input(x):
         x = [x]
     if isinstance(x, Batch):
         return Indexed(len(x), partial(batch_rows, x))
     if isinstance(x, data.DataLoader):
-        return _open_loader(x)
+        return _open_loader(x, collate)
     if isinstance(x, data.IterableDataset):
-        return Stream(x.__iter__, _collate)
+        return Stream(x.__iter__, collate)
     if isinstance(x, Iterator):
         raise TypeError(
             f"x is a {type(x).__name__}, which can be read only once, but it is checked before it is used; "
@@ -89,7 +92,11 @@ def open_inputs(x: Any) -> Source:
         )
     if hasattr(x, "ndim"):
         return Indexed(len(x), partial(pick, x))
-    return Indexed(len(x), lambda rows: _collate([x[row] for row in rows]))
+    if texts and isinstance(x, list | tuple):
+        return Indexed(
+            len(x), lambda rows: [x[row] if _is_pair(x[row]) else _without_labels(x[row]) for row in rows]
+        )
+    return Indexed(len(x), lambda rows: collate([x[row] for row in rows]))
 
 
 def unsteady_data() -> ValueError:
@@ -147,15 +154,19 @@ def _is_one_input(x: Any) -> bool:
     return isinstance(x, str | os.PathLike) or hasattr(x, "getpixel")
 
 
-def _open_loader(loader: "data.DataLoader[Any]") -> Source:
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, tuple) and len(item) == 2 and all(isinstance(one, str) for one in item)
+
+
+def _open_loader(loader: "data.DataLoader[Any]", own_collate: Callable[[list[Any]], Any]) -> Source:
     """Reads the loader's dataset itself, so that batch size, workers and shuffling change nothing."""
     dataset: Any = loader.dataset
     if loader.batch_sampler is None:
-        return Stream(partial(_unbatched, loader), _collate)
+        return Stream(partial(_unbatched, loader), own_collate)
 
     def collate(items: list[Any]) -> Any:
         if loader.collate_fn is data.default_collate:
-            return _collate(items)
+            return own_collate(items)
         return _without_labels(loader.collate_fn(items))
 
     if isinstance(dataset, data.IterableDataset):
@@ -189,7 +200,12 @@ def _fixed_order(batches: Any, size: int) -> tuple[Sequence[int], bool]:
     return sorted(first), True
 
 
-def _collate(items: list[Any]) -> Any:
+def _collate(items: list[Any], texts: bool) -> Any:
+    if texts and any(map(_is_pair, items)):
+        raise TypeError(
+            "the data holds two strings at a time, which may be a pair of texts or a text and its label; "
+            "yield (input, number), or pass a list of the texts or pairs"
+        )
     inputs = [_without_labels(item) for item in items]
     if (
         all(isinstance(one, Tensor | np.ndarray) for one in inputs)

@@ -1,12 +1,11 @@
-"""Checks all the data before any long work, and says what is being compared."""
+"""What run.json holds, and whether one comparison can grow into another."""
 
 import platform
-from collections import defaultdict
 from importlib import metadata
 from pathlib import PurePath
 from typing import Any
 
-import torch
+import numpy as np
 
 import fastrob
 from fastrob.checks import generator
@@ -15,106 +14,134 @@ from fastrob.criteria.ranking import checked_fractions
 from fastrob.criteria.removal import Reference
 from fastrob.model.modules import weights_of
 from fastrob.solver import Problem, Search
-from fastrob.study.contenders import Code, Precomputed
-from fastrob.study.folder import FORMAT
-from fastrob.study.identity import described, digest, model_sketch, noise_share, sketch
-from fastrob.study.runner import Part, Runner
-from fastrob.study.study import Study, blaming
+from fastrob.study.identity import device_name, digest, shown
+from fastrob.study.runner import Runner
+from fastrob.study.study import Study
 
-_SKETCHED_INPUTS = 2
-# A method's scores pass through many more roundings than the logits do.
-_LEAST_SCORE_NOISE = 1e-3
+Manifest = dict[str, Any]
+FORMAT = 2
 _LIBRARIES = ("torch", "numpy", "scipy", "captum", "timm", "transformers")
+# Every result depends on these. `chunk_size` is not among them, so that a run can go on in less memory.
+_SHARED_SETTINGS = ("fractions", "norm", "contrast", "seed", "inputs_per_part", "gallery", "keep")
+_REMOVAL_SETTINGS = ("reference", "draws", "output")
 
 
-def manifest_of(study: Study, runner: Runner) -> dict[str, Any]:
-    """What run.json holds."""
-    _check_alignment(study, runner)
-    methods: dict[str, dict[str, Any]] = {
-        label: one.describe() | {"goals": [one.optimised_for(criterion) for criterion in study.criteria]}
-        for label, one in study.contenders.items()
-    }
-    reference, score_digests = _read_through(study, runner)
-    for label, digests in score_digests.items():
-        methods[label]["scores"] = digest(digests)
-    with runner.first(_SKETCHED_INPUTS) as part:
-        problem = part.problem
-        model, sketches = _model(problem), {"model": model_sketch(problem), "methods": {}}
-        for label, one in study.contenders.items():
-            if isinstance(one, Code):
-                with blaming(label):
-                    scores = one.explain(part, None).scores.flatten(1)
-                sketches["methods"][label] = sketch(scores, max(noise_share(problem), _LEAST_SCORE_NOISE))
-
-    # `chunk_size` is left out, so that a run that ran out of memory can go on with a smaller one.
-    settings = {
-        **vars(study.judge),
-        "criteria": study.criteria,
-        "solver": {
-            name: study.judge.solver or Search() for name in study.criteria if name in ROBUSTNESS_CRITERIA
-        },
-        "norm": problem.norm,
-        "contrast": runner.question["contrast"],
-        "seed": problem.seed,
-        "inputs_per_part": runner.size,
-        "gallery": study.gallery,
-    }
-    identity = {
-        "settings": described(settings) | {"fractions": checked_fractions(study.judge.fractions).tolist()},
-        "methods": methods,
-        "data": {"inputs": runner.count, "digest": digest(runner.digests)},
-    }
+def manifest_of(study: Study, runner: Runner, stored: Manifest | None) -> Manifest:
+    """All but the digests of the parts, which `with_parts` adds. `stored` is the run that it continues."""
+    with runner.first(1) as part:
+        problem, model = part.problem, _model(part.problem)
+        removes = set(study.criteria) - set(ROBUSTNESS_CRITERIA)
+        reference = Reference(problem, study.judge_of(part).reference, 1, 0).name if removes else None
+        solver = repr(study.judge.solver or Search())
+        contrast = runner.question["contrast"]
+        settings = {
+            "criteria": list(study.criteria),
+            "fractions": checked_fractions(study.judge.fractions).tolist(),
+            "solver": {name: solver for name in study.criteria if name in ROBUSTNESS_CRITERIA},
+            **shown(
+                {name: getattr(study.judge, name) for name in _REMOVAL_SETTINGS} | {"norm": problem.norm}
+            ),
+            "contrast": "one per input" if np.ndim(contrast) else np.asarray(_on_cpu(contrast)).item(),
+            "seed": problem.seed,
+            "inputs_per_part": runner.size,
+            "gallery": study.gallery,
+            "keep": list(study.keep),
+        }
+        versions = _versions(problem)
     return {
         "fastrob_run_format": FORMAT,
-        "id": digest(identity, list(methods), model["weights"], model["features"]),
-        **identity,
+        "id": digest([settings[name] for name in _SHARED_SETTINGS], model["weights"], model["features"]),
+        "finished": False,
+        "mixed": False,
+        "settings": settings,
+        "methods": {
+            label: one.describe() | {"goals": [one.optimised_for(name) for name in study.criteria]}
+            for label, one in study.contenders.items()
+        },
+        "data": {"inputs": runner.count},
         "model": model,
         "reference": reference,
-        "versions": _versions(problem.model.device),
-        "sketches": sketches,
+        "versions": versions | (stored["versions"] if stored else {}) | {"fastrob": fastrob.__version__},
+        "shown": _shown_inputs(study.gallery, runner.count, stored),
+        "parts": [],
     }
 
 
-def _check_alignment(study: Study, runner: Runner) -> None:
-    given = {"contrast": runner.question["contrast"], "reference": study.judge.reference}
-    for label, one in study.contenders.items():
-        given |= {f"{name} of {label!r}": value for name, value in one.per_input.items()}
-        if isinstance(one, Precomputed) and len(one.scores) != runner.count:
-            raise ValueError(
-                f"method {label!r} has scores for {len(one.scores)} inputs, but x holds {runner.count}"
-            )
-    for name, value in given.items() if runner.source.shuffled else ():
-        if (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0) and len(
-            value
-        ) == runner.count > 1:
-            raise ValueError(
-                f"the DataLoader shuffles, so it is unknown which input each row of {name} belongs to; "
-                "use shuffle=False, both here and where the rows are made"
-            )
+def with_parts(manifest: Manifest, runner: Runner) -> Manifest:
+    """Once the runner has checked the inputs."""
+    parts = [[rows.start, rows.stop, one] for rows, one in zip(runner.parts, runner.digests, strict=True)]
+    return manifest | {"data": manifest["data"] | {"digest": digest(runner.digests)}, "parts": parts}
 
 
-def _read_through(study: Study, runner: Runner) -> tuple[str | None, dict[str, list[str]]]:
-    """Checks every part. Returns the reference's name, and the digests of each part's precomputed scores."""
-    names: list[str | None] = [None]
-    digests, widths = defaultdict[str, list[str]](list), defaultdict[str, tuple[int, int]](lambda: (0, 0))
+def parts_of(manifest: Manifest) -> dict[range, str]:
+    """Each part's rows, with the digest of its inputs."""
+    return {range(start, stop): inputs for start, stop, inputs in manifest["parts"]}
 
-    def visit(part: Part) -> None:
-        if set(study.criteria) - set(ROBUSTNESS_CRITERIA):
-            names.append(Reference(part.problem, study.judge_of(part).reference, 1, 0).name)
-        for label, one in study.contenders.items():
-            if isinstance(one, Precomputed):
-                with blaming(label):
-                    one.explain(part, None)
-                digests[label].append(digest(one.rows_of(part)))
-                widths[label] = max(widths[label], one.widths(part) or (0, 0))
 
-    runner.check(visit)
-    for label, (width, longest) in widths.items():
-        if width != longest:
-            raise ValueError(
-                f"method {label!r} has {width} scores per input, but the longest input has {longest}"
-            )
-    return names[-1], digests
+def differences(stored: Manifest, wanted: Manifest) -> list[str]:
+    """What keeps one comparison from growing into another, as phrases that follow "was made with"."""
+    found = []
+    if stored["versions"]["fastrob"] != wanted["versions"]["fastrob"]:
+        found.append(f"fastrob {stored['versions']['fastrob']}, not {wanted['versions']['fastrob']}")
+    before, now = _judged_by(stored["settings"]), _judged_by(wanted["settings"])
+    if changed := _changed(before, now, [name for name in before if name in now]):
+        found.append(f"other settings ({changed})")
+    if stored["model"]["weights"] != wanted["model"]["weights"]:
+        found.append("another model (its weights differ)")
+    if stored["finished"]:
+        found += _losses(stored, wanted)
+    if found:  # The digests below depend on the settings.
+        return found
+    own = parts_of(wanted)
+    if any(own.get(rows, inputs) != inputs for rows, inputs in parts_of(stored).items()):
+        return [
+            "other data (the inputs, their order, encoding or contrasts differ; new inputs go at the end)"
+        ]
+    if own and stored["model"]["features"] != wanted["model"]["features"]:
+        return ["another model (its bounds, groups, scale or other settings of the classifier differ)"]
+    return []
+
+
+def _losses(stored: Manifest, wanted: Manifest) -> list[str]:
+    """A finished comparison only grows."""
+    found = []
+    if stored["data"]["inputs"] > wanted["data"]["inputs"]:
+        found.append(f"other data ({stored['data']['inputs']} inputs, not {wanted['data']['inputs']})")
+    for kind, before, now in (
+        ("methods", stored["methods"], wanted["methods"]),
+        ("criteria", stored["settings"]["criteria"], wanted["settings"]["criteria"]),
+    ):
+        if dropped := [name for name in before if name not in now]:
+            found.append(f"other {kind} (this call leaves out {', '.join(dropped)}; keep them to add more)")
+    for label, method in stored["methods"].items():
+        if changed := _changed(
+            method, wanted["methods"].get(label, method), ["kind", "name", "options", "pool"]
+        ):
+            found.append(f"another method {label!r} ({changed}; give the new one a label of its own)")
+    return found
+
+
+def _judged_by(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that some criterion has read."""
+    removes = len(settings["criteria"]) > len(settings["solver"])
+    read = {name: settings[name] for name in _SHARED_SETTINGS + _REMOVAL_SETTINGS * removes}
+    return read | {"solver": solver for solver in settings["solver"].values()}  # noqa: B035
+
+
+def _changed(before: dict[str, Any], now: dict[str, Any], names: list[str]) -> str:
+    differing = (name for name in names if before.get(name) != now.get(name))
+    return ", ".join(f"{name} {before.get(name)!r}, not {now.get(name)!r}" for name in differing)
+
+
+def _on_cpu(value: Any) -> Any:
+    return value.cpu() if hasattr(value, "cpu") else value
+
+
+def _shown_inputs(gallery: int, count: int, stored: Manifest | None) -> list[int]:
+    """Spread evenly, never picked by result. A run that grows keeps its own, whose pictures are drawn."""
+    kept, seen = ([], 0) if stored is None else (stored["shown"], stored["data"]["inputs"])
+    more = np.linspace(seen, count - 1, max(0, min(gallery - len(kept), count - seen)))
+    return [*kept, *more.round().astype(int).tolist()]
 
 
 def _model(problem: Problem) -> dict[str, Any]:
@@ -130,7 +157,7 @@ def _model(problem: Problem) -> dict[str, Any]:
     }
 
 
-def _versions(device: torch.device) -> dict[str, str]:
+def _versions(problem: Problem) -> dict[str, str]:
     versions = {"fastrob": fastrob.__version__, "python": platform.python_version()}
     versions |= {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
-    return versions | {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type}
+    return versions | {"device": device_name(problem.model.device)}

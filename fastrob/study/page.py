@@ -64,7 +64,7 @@ def _settings(findings: Findings) -> dict[str, Any]:
     )
     rows = {
         "Model": f"{model['name']}, {model['classes']} classes, weights {model['weights'][:12]}",
-        "Data": f"{manifest['data']['inputs']:,} inputs in parts of {settings['inputs_per_part']}, "
+        "Data": f"{manifest['data']['inputs']:,} inputs in parts of up to {settings['inputs_per_part']}, "
         f"digest {manifest['data']['digest'][:12]}",
         "Top features": ", ".join(f"{100 * fraction:g}" for fraction in settings["fractions"]) + " %",
         "Norm": f"L{float(settings['norm']):g}".replace("inf", "∞"),

@@ -4,15 +4,18 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from fastrob.checks import InputError, generator, whole_number
+from fastrob.domains.text.classifier import TextClassifier
 from fastrob.explainers.rows import following
 from fastrob.model import Batch, Classifier
-from fastrob.model.modules import borrowed, is_sharded
+from fastrob.model.modules import borrowed, is_sharded, weights_of
 from fastrob.progress import progress
 from fastrob.solver import Problem, open_problem
 from fastrob.study.identity import digest
@@ -21,8 +24,11 @@ from fastrob.study.ranks import World
 
 T = TypeVar("T")
 
-# (most elements in an input, inputs in a part): enough to fill the model's passes, and few enough to lose.
+# The inputs in a part, by the most elements in one: enough to fill the model's passes.
 _PART_SIZES = ((2**8, 256), (2**12, 64), (2**16, 16), (math.inf, 4))
+# On the CPU, a part is brief if one method takes about a minute on it. Large models get no more than a few.
+_BRIEF_SIZES = ((2**8, 128), (2**12, 32), (2**16, 4), (math.inf, 1))
+_LARGE_WEIGHTS, _FEW_INPUTS = 2**24, 2
 _BACKGROUND_INPUTS, _BACKGROUND_ELEMENTS = 100, 2**23
 
 
@@ -32,7 +38,7 @@ class Part:
 
     problem: Problem
     index: int
-    rows: Sequence[int]
+    rows: range
     count: int
 
     def share_of(self, name: str, value: Any) -> Any:
@@ -50,7 +56,9 @@ class Runner:
     peers: World
     count: int
     size: int = 1  # of a part
+    stops: Sequence[int] = ()  # where parts end besides, because an earlier run had only so many inputs
     elements: int = 0  # of the first input
+    features: int = 0
     names: Sequence[str] | None = None  # what errors call each input
     digests: list[str] = field(default_factory=list)  # of each part, once `check` has run
 
@@ -62,9 +70,11 @@ class Runner:
         question: dict[str, Any],
         peers: World,
         size: int | None = None,
-        **more: Any,
+        *,
+        brief: bool = False,
+        names: Sequence[str] | None = None,
     ) -> "Runner":
-        source = open_inputs(x)
+        source = open_inputs(x, texts=isinstance(classifier, TextClassifier))
         if (count := source.count()) == 0:
             raise ValueError("x holds no inputs, so there is nothing to compare")
         if peers.size > 1 and is_sharded(getattr(classifier, "model", None)):
@@ -72,43 +82,53 @@ class Runner:
                 "the model's weights are sharded, so each pass would wait for ranks with other inputs; "
                 "give every rank a whole copy"
             )
-        runner = cls(classifier, source, question, peers, count, **more)
+        runner = cls(classifier, source, question, peers, count, names=names)
         with runner.first(1) as part:
-            elements = part.problem.space.x.shape[1]
-        # The parts decide the seeds, so their size must not depend on the hardware.
-        usual = next(size for most, size in _PART_SIZES if elements <= most)
+            space = part.problem.space
+        elements, brief = space.x.shape[1], brief and space.device.type == "cpu"
+        usual = next(size for most, size in (_BRIEF_SIZES if brief else _PART_SIZES) if elements <= most)
+        if brief and sum(map(torch.numel, weights_of(classifier.model))) > _LARGE_WEIGHTS:
+            usual = min(usual, _FEW_INPUTS)
         size = usual if size is None else whole_number("inputs_per_part", size, least=1)
-        return replace(runner, size=size, elements=elements)
+        return replace(runner, size=size, elements=elements, features=space.features)
 
-    @property
-    def parts(self) -> int:
-        return math.ceil(self.count / self.size)
+    @cached_property
+    def parts(self) -> list[range]:
+        cuts = {*range(0, self.count, self.size), *(min(stop, self.count) for stop in self.stops), self.count}
+        return [range(*ends) for ends in pairwise(sorted(cuts))]
+
+    def at(self, index: int) -> AbstractContextManager[Part]:
+        return self._open(index, self.parts[index], self.source.take(self.parts[index]))
 
     def first(self, count: int) -> AbstractContextManager[Part]:
         rows = range(min(count, self.count))
         return self._open(0, rows, self.source.take(rows))
 
-    def check(self, visit: Callable[[Part], object] = lambda part: None) -> None:
-        """One forward pass over all inputs, so that a bad one is found before the long work."""
+    def check(self, visit: Callable[[Part, str], object] = lambda part, inputs: None) -> None:
+        """One forward pass over all inputs, so that a bad one is found before the long work.
+
+        `visit` gets each part with the digest of its inputs.
+        """
 
         def checked(part: Part) -> str:
             part.problem.need_answerable()
-            visit(part)
-            return batch_digest(part.problem.batch)
+            visit(part, inputs := _digest_of(part.problem))
+            return inputs
 
-        self.digests = list(self._map(checked, range(self.parts), "check").values())
+        self.digests = list(self._map(checked, range(len(self.parts)), "check").values())
 
     def run(self, work: Callable[[Part], T], name: str, indices: Sequence[int] | None = None) -> dict[int, T]:
         """Does this process's share of the parts, by default of all. Returns every process's results."""
 
         def steady(part: Part) -> T:
-            if batch_digest(part.problem.batch) != self.digests[part.index]:
+            if _digest_of(part.problem) != self.digests[part.index]:
                 raise unsteady_data()
             return work(part)
 
         peers = self.peers
         # All ranks go by one list, so that what is left of a resumed run is shared out evenly.
-        mine = peers.gather(range(self.parts) if indices is None else indices)[0][peers.rank :: peers.size]
+        indices = peers.gather(range(len(self.parts)) if indices is None else indices)[0]
+        mine = indices[peers.rank :: peers.size]
         results = self._map(steady, set(mine), name if peers.size == 1 else f"{name}, rank {peers.rank}")
         return dict(sorted(item for share in peers.gather(results) for item in share.items()))
 
@@ -129,23 +149,20 @@ class Runner:
     def _map(self, work: Callable[[Part], T], indices: Collection[int], name: str) -> dict[int, T]:
         results = {}
         with progress(len(indices), name, "part", alone=False) as advance:
-            for index, (rows, load) in enumerate(self.source.parts(self.size) if indices else ()):
-                if rows.stop > self.count:
-                    raise unsteady_data()
+            for index, load in enumerate(self.source.parts(self.parts) if indices else ()):
                 if index in indices:
-                    with self._open(index, rows, load()) as part:
+                    with self._open(index, self.parts[index], load()) as part:
                         results[index] = work(part)
                     advance(1)
-        if len(results) < len(indices):
-            raise unsteady_data()
         return results
 
     @contextmanager
     def _open(self, index: int, rows: range, inputs: Any) -> Iterator[Part]:
         question = dict(self.question)
         question["contrast"] = following("contrast", question["contrast"], rows, self.count, 1)
-        if index:  # Part 0 keeps the seed, so that a small run agrees with `explain` and `evaluate`.
-            question["seed"] = int(np.random.SeedSequence([question["seed"], index]).generate_state(1)[0])
+        # The first inputs keep the seed, so that a small run agrees with `explain` and `evaluate`.
+        if place := rows.start // self.size:
+            question["seed"] = int(np.random.SeedSequence([question["seed"], place]).generate_state(1)[0])
         try:
             with open_problem(self.classifier, inputs, **question) as problem:
                 if len(problem.space) != len(rows):
@@ -161,6 +178,7 @@ class Runner:
             raise
 
 
-def batch_digest(batch: Batch) -> str:
-    limits = batch.bounds, batch.threshold, batch.tolerance
+def _digest_of(problem: Problem) -> str:
+    batch = problem.batch
+    limits = batch.bounds, batch.threshold, batch.tolerance, problem.goal.contrast
     return digest(batch.x, batch.args, batch.kwargs, batch.groups, batch.frozen, *limits)

@@ -6,7 +6,8 @@ from itertools import combinations
 
 import numpy as np
 
-from fastrob.study.results import Array, Results
+from fastrob.study.records import Array
+from fastrob.study.results import Results
 
 LEVEL = 0.05
 _RESAMPLES = 9999
@@ -91,6 +92,12 @@ def areas(values: Array, fractions: Array) -> Array:
     return np.asarray(trapezoid(values.astype(np.float64), 100 * fractions))
 
 
+def leads_over(own: Array, other: Array, higher_is_better: bool) -> Array:
+    """By how much each area is better than the other."""
+    leads = own - other if higher_is_better else other - own
+    return np.where(np.abs(leads) > _ROUNDING * np.abs(own), leads, 0)
+
+
 def other_caps(values: Array, capped: Array, point_cap: Array) -> list[Array]:
     """Curves (N, M, G) with failures counted in three other ways, none below a solved value at that point.
 
@@ -151,8 +158,7 @@ def standing_of(results: Results, criterion: int, fractions: Array, higher_is_be
     first, second = np.array(list(combinations(order, 2))).T
 
     def leads_in(scores: Array) -> Array:
-        leads = sign * (scores[:, first] - scores[:, second])
-        return np.where(np.abs(leads) > _ROUNDING * np.abs(scores[:, first]), leads, 0)
+        return leads_over(scores[:, first], scores[:, second], higher_is_better)
 
     leads = leads_in(auc)
     (low, high), p = mean_interval(np.hstack([auc, leads])), paired_p(leads)

@@ -1,26 +1,19 @@
-"""What a comparison measures: every method on one part of the inputs, all judged together."""
+"""What a comparison is asked to measure."""
 
-import math
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-
-import numpy as np
-import torch
+from functools import cached_property
 
 from fastrob.checks import one_of, whole_number
 from fastrob.criteria import HIGHER_IS_BETTER, ROBUSTNESS_CRITERIA, Judge
-from fastrob.criteria.caps import largest_norms, mask_sizes
-from fastrob.progress import progress
-from fastrob.study.contenders import Contender, Precomputed
-from fastrob.study.gallery import examples
-from fastrob.study.results import Array, Results
+from fastrob.solver import Search
+from fastrob.study.contenders import Contender
+from fastrob.study.identity import digest
+from fastrob.study.records import KEEPSAKES, Ranking, Record
 from fastrob.study.runner import Part
 
 MOST_EXAMPLES = 100
-# A method's label, and the criterion that this ranking of its own is optimised for, if any.
-Ranking = tuple[str, str | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +24,7 @@ class Study:
     criteria: tuple[str, ...]
     judge: Judge
     gallery: int
+    keep: tuple[str, ...]
 
     def __post_init__(self) -> None:
         for criterion in self.criteria:
@@ -38,58 +32,49 @@ class Study:
         if not self.criteria or len(set(self.criteria)) < len(self.criteria):
             raise ValueError(f"criteria must name one or more, each once, not {list(self.criteria)}")
         whole_number("gallery", self.gallery, least=0, most=MOST_EXAMPLES)
+        for name in self.keep:
+            one_of("keep", name, KEEPSAKES)
+
+    @cached_property
+    def rankings(self) -> dict[Ranking, list[str]]:
+        """Each ranking with the criteria that judge it. Quick ones are first, so mistakes show early."""
+        rankings: dict[Ranking, list[str]] = {}
+        for label, contender in self.contenders.items():
+            for criterion in self.criteria:
+                rankings.setdefault((label, contender.optimised_for(criterion)), []).append(criterion)
+        return dict(sorted(rankings.items(), key=lambda item: item[0][1] is not None))
 
     def judge_of(self, part: Part) -> Judge:
         return replace(self.judge, reference=part.share_of("reference", self.judge.reference))
 
-    def measure(self, part: Part) -> Results:
-        problem, contenders = part.problem, self.contenders
-        judged = [
-            [(label, one.optimised_for(name)) for label, one in contenders.items()] for name in self.criteria
-        ]
-        rankings = list(dict.fromkeys(key for keys in zip(*judged, strict=True) for key in keys))
-        explanations, seconds, curves = {}, {}, []
-        with progress(len(rankings) + len(judged), "compare", "step") as advance:
-            # The quick methods go first, so that a mistake in one shows at once.
-            for key in sorted(rankings, key=lambda key: key[1] is not None):
-                contender, started = contenders[key[0]], time.perf_counter()
-                with blaming(key[0]):
-                    explanations[key] = contender.explain(part, key[1])
-                spent = (time.perf_counter() - started) / len(part.rows)
-                seconds[key] = math.nan if isinstance(contender, Precomputed) else spent
-                advance(1)
-            for criterion, keys in zip(self.criteria, judged, strict=True):
-                scores = [explanations[key].scores.flatten(1) for key in keys]
-                curves.append(self.judge_of(part).curves(problem, scores, criterion))
-                advance(1)
+    def recipe(self, part: Part, criterion: str) -> str:
+        """The digest of the settings that the criterion reads, beyond those in the run's id."""
+        judge = self.judge_of(part)
+        if criterion in ROBUSTNESS_CRITERIA:
+            return digest(judge.solver or Search())
+        return digest(judge.reference, judge.draws, judge.output)
 
-        def stacked(name: str) -> Array:
-            return (
-                torch.stack([torch.stack([getattr(one, name) for one in row], 1) for row in curves], 1)
-                .cpu()
-                .numpy()
-            )
+    def drop_stale(self, part: Part, record: Record) -> bool:
+        """Removes the results that were made with other options or references. True if there were any."""
+        before = sum(len(one.judged) for one in record.rankings.values())
+        recipes = {criterion: self.recipe(part, criterion) for criterion in self.criteria}
+        for ranking in self.rankings.keys() & record.rankings:
+            ranked = record.rankings[ranking]
+            if self.contenders[ranking[0]].recipe(part) not in (None, ranked.recipe):
+                del record.rankings[ranking]
+            ranked.judged = {
+                name: one
+                for name, one in ranked.judged.items()
+                if recipes.get(name, one.recipe) == one.recipe
+            }
+        return sum(len(one.judged) for one in record.rankings.values()) < before
 
-        def repeated(cost: Callable[[Ranking], float]) -> Array:
-            return np.tile([[float(cost(key)) for key in keys] for keys in judged], (len(part.rows), 1, 1))
-
-        point_caps = [
-            largest_norms(problem, mask_sizes(problem, curve.counts, curve.criterion))
-            if curve.criterion in ROBUSTNESS_CRITERIA
-            else torch.full_like(curve.values, math.inf)
-            for curve, *_ in curves
-        ]
-        return Results(
-            position=np.array(part.rows),
-            label=problem.goal.label.cpu().numpy(),
-            values=stacked("values"),
-            capped=stacked("capped"),
-            point_cap=torch.stack(point_caps, 1).cpu().numpy(),
-            seconds=repeated(seconds.__getitem__),
-            gradients=repeated(lambda key: explanations[key].gradients),
-            judge_gradients=stacked("gradients"),
-            gallery=examples(part, self.gallery, {key: explanations[key] for key in rankings}),
-        )
+    def missing(self, record: Record | None) -> dict[Ranking, list[str]]:
+        """For each ranking, the criteria that have yet to judge it."""
+        return {
+            ranking: [name for name in criteria if record is None or not record.has(ranking, name)]
+            for ranking, criteria in self.rankings.items()
+        }
 
 
 @contextmanager

@@ -2,12 +2,13 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fastrob.criteria import HIGHER_IS_BETTER, ROBUSTNESS_CRITERIA
+from fastrob.study.controls import Control
 from fastrob.study.findings import Findings
 from fastrob.study.verdict import percent
 
@@ -15,10 +16,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 NOT_APART = "cannot be told apart"
-LEGEND = (
-    "Mean area under the curve, with its 95% bootstrap interval. Bold: the best mean, and any that cannot be "
-    "told apart from it. Seconds and gradients are per input and ranking."
-)
+_AGAINST_CONTROL = {1: "better than its control", 0: NOT_APART, -1: "worse than its control"}
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~$#!:@]")
 _LATEX = str.maketrans(
@@ -28,6 +26,16 @@ _LATEX = str.maketrans(
     # At the start of a row, these would be read as options of the line break before it.
     | {"[": "{[}", "*": "{*}"}
 )
+
+
+def legend(findings: Findings, marked: str = "Bold") -> str:
+    best = f"{marked}: the best mean, and any that cannot be told apart from it."
+    if findings.inputs < findings.inputs_needed:
+        best = "There are too few inputs to mark any as the best."
+    return (
+        f"Mean area under the curve, with its 95% bootstrap interval. {best} Seconds and gradients are per "
+        "input and ranking."
+    )
 
 
 def summary(findings: Findings) -> "DataFrame":
@@ -59,6 +67,19 @@ def pairwise(findings: Findings) -> "DataFrame":
         }
         for criterion, standing in findings.standings.items()
         for pair in standing.pairs
+    )
+
+
+def controls(findings: Findings) -> "DataFrame":
+    from pandas import DataFrame
+
+    rows = [
+        (criterion, findings.methods[method], *astuple(one), one.distinct, _AGAINST_CONTROL[one.sign])
+        for criterion, by_method in findings.controls.items()
+        for method, one in by_method.items()
+    ]
+    return DataFrame(
+        rows, columns=["criterion", "method", *(one.name for one in fields(Control)), "distinct", "verdict"]
     )
 
 
@@ -100,8 +121,9 @@ def cells(findings: Findings) -> list[list[Cell]]:
     columns = [[Cell("method"), *map(Cell, findings.methods)]]
     for name, standing in findings.standings.items():
         digits = decimals(standing.mean)
+        leaders = standing.leaders if findings.inputs >= findings.inputs_needed else []
         means = [
-            Cell(f"{mean:z.{digits}f}", interval(low, high, digits), method in standing.leaders)
+            Cell(f"{mean:z.{digits}f}", interval(low, high, digits), method in leaders)
             for method, (mean, low, high) in enumerate(
                 zip(standing.mean, standing.low, standing.high, strict=True)
             )

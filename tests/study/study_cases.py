@@ -51,7 +51,8 @@ class Noise:
 
 def run(out=None, *, clf=None, x=None, methods=None, noise=None, **settings):
     methods = {"grad": "grad", "noise": noise or Noise()} if methods is None else methods
-    return fr.compare(clf or classifier(), inputs() if x is None else x, methods, out=out, **QUICK | settings)
+    quick = QUICK | {"solver": None} if settings.get("criteria") == "deletion" else QUICK
+    return fr.compare(clf or classifier(), inputs() if x is None else x, methods, out=out, **quick | settings)
 
 
 def numbers(report):

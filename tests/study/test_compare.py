@@ -153,7 +153,7 @@ def test_eg_draws_its_background_from_all_the_data():
     by_default = run(methods=["eg"], options={"eg": {"samples": 8}}, criteria="deletion")
     given = run(methods=["eg"], options={"eg": {"samples": 8, "background": inputs()}}, criteria="deletion")
     assert numbers(by_default) == numbers(given)
-    assert by_default.settings["methods"]["eg"]["options"]["background"] == "10 of the inputs"
+    assert by_default.settings["methods"]["eg"]["options"]["background"] == "drawn from the inputs"
     with pytest.raises(ValueError, match="no other input"):
         run(x=inputs(1), methods=["eg"])
 

@@ -50,14 +50,19 @@ def test_a_mapped_file_works(tmp_path, expected):
 
 
 def test_texts_paths_and_frames_reach_the_classifier_as_they_are(tmp_path):
-    def parts(x):
-        return [load() for _, load in open_inputs(x).parts(2)]
+    def parts(x, **keywords):
+        source = open_inputs(x, **keywords)
+        rows = range(source.count())
+        return [load() for load in source.parts([rows[start : start + 2] for start in rows[::2]])]
 
     assert parts("one text") == [["one text"]]
     assert parts(tmp_path) == [[tmp_path]]
     assert parts([("a", 0), ("b", "sport"), ("c", 1)]) == [["a", "b"], ["c"]]
     assert parts(data.DataLoader([{"text": "a", "label": 0}] * 3, batch_size=3)) == [["a", "a"], ["a"]]
     assert parts(data.DataLoader(["ab", "cd"], batch_size=None)) == [["ab", "cd"]]
+    assert parts([("a", "b"), (("c", "d"), 1), ("e", 0)], texts=True) == [[("a", "b"), ("c", "d")], ["e"]]
+    with pytest.raises(TypeError, match="a pair of texts or a text and its label"):
+        parts(Flow([("a", "b")]), texts=True)
     frame = pytest.importorskip("pandas").DataFrame({"age": [30, 40, 50]}, index=[2, 0, 1])
     assert [part.age.tolist() for part in parts(frame)] == [[30, 40], [50]]
 

@@ -24,7 +24,10 @@ def report_of(levels, capped=None, criterion="necessity"):
     values, capped = (one[:, None, :, None].repeat(2, 3) for one in (levels, capped))
     costs = np.zeros((3, count, 1, methods))
     point_cap = np.full((count, 1, 2), np.inf)
-    return Report(manifest, Results(np.arange(count), np.zeros(count), values, capped, point_cap, *costs, []))
+    control = np.full_like(values, np.nan, dtype=float)
+    return Report(
+        manifest, Results(np.arange(count), np.zeros(count), values, capped, point_cap, *costs, control, [])
+    )
 
 
 def test_intervals_match_the_plain_bootstrap_for_many_inputs():

@@ -53,17 +53,16 @@ def test_a_folder_holds_the_results_and_no_pickle(tmp_path, expected):
     assert (tmp_path / "summary.csv").read_text() == report.to_csv()
     assert (tmp_path / "report.html").exists()
     manifest = json.loads((tmp_path / "run.json").read_text())
-    assert (manifest["fastrob_run_format"], manifest["settings"]["seed"]) == (1, 0)
+    assert (manifest["fastrob_run_format"], manifest["settings"]["seed"]) == (2, 0)
     assert manifest["versions"]["fastrob"] == fr.__version__
-    with np.load(tmp_path / "parts" / "000002.npz", allow_pickle=False) as part:
+    with np.load(tmp_path / "parts" / "000008-000009.npz", allow_pickle=False) as part:
         assert all(part[name].dtype.kind in "biuf" for name in part)
-        assert part["values"].shape == (2, 2, 3, 3)
 
 
 def test_a_finished_run_is_not_repeated(tmp_path):
-    first, noise = run(tmp_path), Noise()
-    assert run(tmp_path, noise=noise, x=inputs().numpy(), chunk_size=16).to_csv() == first.to_csv()
-    assert noise.parts == 0
+    first, again = run(tmp_path), run(tmp_path, x=inputs().numpy(), chunk_size=16)
+    assert again.to_csv() == first.to_csv()
+    assert (set(first.reused.values()), set(again.reused.values())) == ({0}, {1})
 
 
 def test_ctrl_c_resumes(tmp_path, expected):
@@ -72,12 +71,12 @@ def test_ctrl_c_resumes(tmp_path, expected):
 
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path, noise=Noise(ctrl_c))
-    with pytest.raises(ValueError, match="unfinished: 2 of its 3 parts"):
+    with pytest.raises(ValueError, match="unfinished: the results of 6 of its 10 inputs"):
         fr.load_report(tmp_path)
     assert "covers 4 of 10 inputs" in str(fr.load_report(tmp_path, partial=True))
-    noise = Noise()
-    assert numbers(run(tmp_path, noise=noise)) == expected
-    assert noise.parts == 1
+    resumed = run(tmp_path)
+    assert numbers(resumed) == expected
+    assert resumed.reused == pytest.approx({"grad": 0.8, "noise": 0.4, "random": 0.4})
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs kill -9")
@@ -90,7 +89,7 @@ def test_kill_9_resumes(tmp_path, expected):
     assert numbers(run(tmp_path)) == expected
 
 
-@pytest.mark.parametrize("writes", range(6))
+@pytest.mark.parametrize("writes", range(7))
 def test_a_disk_that_fills_at_any_write_resumes(writes, tmp_path, monkeypatch, expected):
     room = iter(range(writes))
 
@@ -112,7 +111,7 @@ def test_a_disk_that_fills_at_any_write_resumes(writes, tmp_path, monkeypatch, e
 )
 def test_a_damaged_part_is_made_again(damage, tmp_path, expected):
     run(tmp_path)
-    part = tmp_path / "parts" / "000001.npz"
+    part = tmp_path / "parts" / "000004-000007.npz"
     part.write_bytes(damage(part.read_bytes()))
     with pytest.raises(ValueError, match="missing or damaged"):
         fr.load_report(tmp_path)
@@ -121,7 +120,7 @@ def test_a_damaged_part_is_made_again(damage, tmp_path, expected):
 
 def test_a_part_of_another_run_is_never_mixed_in(tmp_path):
     run(tmp_path / "a"), run(tmp_path / "b", seed=1)
-    shutil.copy(tmp_path / "b/parts/000001.npz", tmp_path / "a/parts")
+    shutil.copy(tmp_path / "b/parts/000004-000007.npz", tmp_path / "a/parts")
     with pytest.raises(ValueError, match="belongs to another run"):
         fr.load_report(tmp_path / "a")
 
@@ -150,7 +149,7 @@ METHODS = {"grad": "grad", "function": lambda x: x, "array": inputs(seed=2)}
 def unfinished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     run(folder, methods=METHODS)
-    (folder / "parts" / "000000.npz").unlink()
+    (folder / "parts" / "000000-000003.npz").unlink()
     return folder
 
 
@@ -169,8 +168,10 @@ def unfinished(tmp_path_factory):
         ({"inputs_per_part": 5}, "inputs_per_part 4, not 5"),
         ({"methods": ["grad"]}, "other methods"),
         ({"options": {"grad": {"pool": "sum"}}}, "another method 'grad'"),
-        ({"methods": METHODS | {"function": lambda x: -x}}, "another method 'function'"),
-        ({"methods": METHODS | {"array": nudged(inputs(seed=2))}}, "another method 'array'"),
+        ({"criteria": "deletion"}, "leaves out necessity"),
+        ({"x": inputs()[:9], "methods": METHODS | {"array": inputs(9)}}, "10 inputs, not 9"),
+        ({"reference": "zero"}, "reference None, not 'zero'"),
+        ({"gallery": 1}, "gallery 0, not 1"),
     ],
 )
 def test_another_comparison_is_refused_and_changes_nothing(change, message, unfinished):
@@ -244,10 +245,12 @@ def test_format_1_always_loads(monkeypatch):
     exact = ["necessity", "necessity_capped", "deletion", "seconds", "gradients"]
     assert report.table()[exact].to_numpy() == pytest.approx(stored[exact].to_numpy(), nan_ok=True)
     assert report.to_html().count("data:image/webp") == 3
+    with pytest.raises(ValueError, match="an earlier fastrob"):
+        run(FORMAT_1)
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"fastrob_run_format": 2}')
+    (tmp_path / "run.json").write_text('{"fastrob_run_format": 3}')
     for call in (fr.load_report, run):
-        with pytest.raises(ValueError, match="has format 2.*upgrade"):
+        with pytest.raises(ValueError, match="has format 3.*upgrade"):
             call(tmp_path)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastrob.checks import InputError, generator
+from fastrob.criteria.maps import is_grid
 from fastrob.criteria.removal import Reference
 from fastrob.explainers.baselines.references import checked_features, own_seed, reference_of, samples_of
 from fastrob.explainers.options import Options
@@ -129,7 +130,7 @@ def _each(
 ) -> Tensor:
     """(B, F) from each input's scores over its grid."""
     space, reference = problem.space, reference_of(problem, options.reference, draws)
-    image = len(space.input_shape) == 3 and len(space.feature_shape) > 1
+    image = is_grid(space)
     if not image:
         checked_features(problem, method, _MOST_CELLS[method])
         if options.window is not None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fastrob.criteria.maps import is_grid
 from fastrob.criteria.removal import Reference
 from fastrob.explainers.baselines.references import held_draws, own_seed, samples_of
 from fastrob.explainers.options import Options
@@ -71,7 +72,7 @@ def _first_mask(problem: Problem, rows: int) -> Tensor:
     """How much is removed: (k, planes, height, width) for the pixels or patches of an image, else (k, F)."""
     space = problem.space
     shape: tuple[int, ...] = (space.features,)
-    if len(space.input_shape) == 3 and len(space.feature_shape) > 1:
+    if is_grid(space):
         height, width = space.feature_shape[-2:]
         shape = (space.features // (height * width), min(height, _COARSE_SIDE), min(width, _COARSE_SIDE))
     return space.x.new_zeros(rows, *shape)

@@ -1,0 +1,90 @@
+"""About how much work a comparison has left, from each method's usual cost and the model's speed."""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from fastrob.criteria import ROBUSTNESS_CRITERIA
+from fastrob.criteria.ranking import checked_fractions
+from fastrob.explainers.costs import Cost
+from fastrob.solver import Problem
+from fastrob.study.runner import Runner
+from fastrob.study.study import Study
+from fastrob.study.survey import Survey
+
+_LONG_SECONDS = 30.0
+# The judge's gradients for each point of a curve at an effort of 1, and how many times that it spends on a
+# ranking that was made to block flips.
+_GRADIENTS_PER_POINT, _BLOCKING = 70, 4
+_MOST_TIMED_ROWS = 64
+_UNITS = ((3600, "hours"), (60, "minutes"))
+_OVERHEAD = 1.3  # Passes are not all full, and the search works between them.
+
+
+@dataclass(frozen=True)
+class Estimate:
+    gradients: float
+    seconds: float
+
+    def __str__(self) -> str:
+        size, unit = next((one for one in _UNITS if self.seconds >= 2 * one[0]), (1, "seconds"))
+        return f"about {_rounded(self.gradients)} gradients and {_rounded(self.seconds / size)} {unit}"
+
+
+def estimate(study: Study, runner: Runner, found: Survey) -> Estimate:
+    total = Cost()
+    if not found.unfinished:
+        return Estimate(0, 0)
+    with runner.first(1) as part:
+        problem = part.problem
+        explaining = {one: study.contenders[one[0]].cost(problem, one[1]) for one in study.rankings}
+        for rows, missing in zip(runner.parts, found.missing, strict=True):
+            for (label, goal), criteria in missing.items():
+                contender = study.contenders[label]
+                if criteria or not contender.built_in:
+                    total += explaining[label, goal] * len(rows)
+                for criterion in criteria:
+                    total += _judging(study, criterion, goal) * len(rows) * (1 + contender.is_smooth(problem))
+        forward, gradient = _seconds_per_row(problem)
+    seconds = _OVERHEAD * (total.passes * forward + total.gradients * gradient) + total.seconds
+    return Estimate(total.gradients, seconds / runner.peers.size)
+
+
+def announce(cost: Estimate) -> None:
+    if cost.seconds >= _LONG_SECONDS:
+        say(f"compare: this will take {cost}.")
+
+
+def say(line: str) -> None:
+    tqdm.write(line, sys.stderr)
+
+
+def _judging(study: Study, criterion: str, goal: str | None) -> Cost:
+    points = len(checked_fractions(study.judge.fractions))
+    if criterion not in ROBUSTNESS_CRITERIA:
+        return Cost(passes=points * study.judge.draws)
+    blocks = criterion == "sufficiency" and goal in ("sufficiency", "both")
+    effort = getattr(study.judge.solver, "effort", 1)
+    return Cost(points * _GRADIENTS_PER_POINT * (_BLOCKING if blocks else 1) * (1 + effort) / 2)
+
+
+def _seconds_per_row(problem: Problem) -> tuple[float, float]:
+    """Of a forward pass, and of a gradient."""
+    source = problem.space.everyone.repeat(min(problem.model.chunk, _MOST_TIMED_ROWS))
+    points = problem.space.x[source]
+
+    def timed(run: Callable[[Tensor, Tensor], Tensor]) -> float:
+        started = time.perf_counter()
+        run(points, source)[0].cpu()  # Waits for a GPU.
+        return (time.perf_counter() - started) / len(source)
+
+    forward = min(timed(problem.logits) for _ in range(2))
+    return forward, forward if problem.model.no_gradient is not None else timed(problem.score_gradient)
+
+
+def _rounded(value: float) -> str:
+    return f"{float(f'{value:.2g}'):,.0f}"
