@@ -16,8 +16,8 @@ from fastrob.solver.robustness import MOST_WITNESS_BYTES
 
 # Witnesses are held for one block of inputs at a time.
 _BLOCK_ELEMENTS = 2**25
-# Fresh searches come in waves, so that each goes by what the last has found.
-_WAVES = 3
+# Fresh searches come in two waves. The first takes every third mask, and the second goes by what it has found.
+_WAVES, _FIRST_WAVE_STRIDE = 2, 3
 # A cell's effort is this multiple of this power of its curve's hardness, within these limits.
 _EFFORT, _POWER, _LEAST_EFFORT, _MOST_EFFORT = 0.07, 5.5, 1 / 3, 12
 # The least effort in each wave for the widest mask that has not flipped.
@@ -102,12 +102,15 @@ class _Walk:
         hardness = hardness.where(hardness.isfinite(), hardest).mean(1, keepdim=True)
         least = (_LEAST_EFFORT * gaining).maximum(few)[:, None]
         each = (_EFFORT * hardness**_POWER).clamp(max=_MOST_EFFORT).maximum(least)
-        owed = (each * (cells.distinct & (self._place % _WAVES == wave))).cumsum(1)
+        in_wave = cells.distinct & ((self._place % _FIRST_WAVE_STRIDE == 0) == (wave == 0))
+        owed = (each * in_wave).cumsum(1)
         # The first wave rounds up, since the narrowest mask is the least like no mask at all.
         paid = (owed + (0.99 if wave == 0 else 0.3)).floor()
         effort, failed = paid.diff(dim=1, prepend=0 * paid[:, :1]), epsilon.isinf() & cells.distinct
         widest_failed = failed & (failed.cumsum(1) == failed.sum(1, keepdim=True))
-        return effort.maximum(widest_failed * each.clamp(min=_FAILED_EFFORT))
+        # A search with no flip goes on for twice its effort.
+        effort = effort.minimum((each / 2).ceil()).where(failed, effort)
+        return effort.maximum(widest_failed * (each / 2).clamp(min=_FAILED_EFFORT))
 
     def _walk(self, news: Tensor, *, retry: bool) -> None:
         """Hands each new witness to the neighbours that it did not come from, for as long as they gain."""
