@@ -161,7 +161,7 @@ def others(device: torch.device, small: bool) -> None:
         " ".join(f"w{one}" for one in row)
         for row in torch.randint(len(words), (2 if small else 64, 20)).tolist()
     ]
-    classifier = fr.text_classifier(model, str.split, vocabulary=words)
+    classifier = fr.text_classifier(model, str.split, vocabulary=words, perturb="embeddings")
     for criterion in ("necessity", "sufficiency"):
         explain = partial(fr.explain, classifier, texts, criterion=criterion, budget=100 if small else None)
         say(

@@ -138,7 +138,9 @@ def text(count: int, growth: int = 1) -> Workload:
     ids = torch.randint(_VOCABULARY, (count, WORDS * growth))
     texts = [" ".join(f"w{word}" for word in row) for row in ids.tolist()]
     vocabulary = {f"w{word}": word for word in range(_VOCABULARY)}
-    classifier = fr.text_classifier(nn.Sequential(embedding, encoder), str.split, vocabulary=vocabulary)
+    classifier = fr.text_classifier(
+        nn.Sequential(embedding, encoder), str.split, vocabulary=vocabulary, perturb="embeddings"
+    )
     frame = pd.DataFrame({"text": texts})
     return Workload(classifier, classifier, texts, _saver(frame), encoder, embedding(ids).detach())
 

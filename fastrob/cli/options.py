@@ -33,6 +33,11 @@ Data = Annotated[
     ),
 ]
 Column = Annotated[str | None, _option("NAME", "The column of texts, if it is not called 'text'.")]
+SecondColumn = Annotated[str | None, _option("NAME", "For pairs of texts: the column of the second.")]
+Perturb = Annotated[str | None, _option("HOW", "What changes in a text: words (the default), or embeddings.")]
+Similarity = Annotated[
+    bool, Option("--similarity", help="Explain the cosine of a pair's sentence embeddings.")
+]
 Encoding = Annotated[str, _option("NAME", "Of a table or text file, such as cp1252 or utf-16.")]
 Decimal = Annotated[str | None, _option(".|,", "A table's decimal sign, where its numbers leave that open.")]
 Limit = Annotated[int | None, _option("N", "Use only the first N inputs.", min=1)]

@@ -23,7 +23,7 @@ def photos(folder):
 
 
 def texts(folder):
-    return fr.text_classifier(*text_model("roberta")), TEXTS
+    return fr.text_classifier(*text_model("roberta"), perturb="embeddings"), TEXTS
 
 
 def table(folder):
