@@ -22,6 +22,25 @@ SETTINGS = {
     "table, leak": (partial(tables.credit, ("leak",)), tables.ARCHITECTURES),
     "table, interaction": (partial(tables.credit, ("first", "second")), tables.ARCHITECTURES),
 }
+_PAGE = """**How often the top feature is a planted cause.**
+
+{hits}
+
+**The share of causes among as many top features as there are causes.**
+
+{precision}
+
+**How well each criterion recovers the order of corrupted rankings**, in which {depths} of the features come
+ahead of the cause. The figure is the mean of Kendall's tau for each input, with a tie counted as 0.
+
+{agreement}
+
+**Verdicts below random**, for Greedy-AS and the methods that find the cause in {finds:.0%} of the inputs or
+more: {below}.
+
+Each setting has {count} inputs for each of its models: {models}. Undoing the cause changes the prediction of
+every input. All methods run with their defaults, and gradient methods not on trees. The photos are crops of
+40 pixels a side."""
 
 
 def table(results: dict[str, list[Scored]], values: Callable[[Scored], dict[str, Tensor]], form: str) -> str:
@@ -46,32 +65,28 @@ def table(results: dict[str, list[Scored]], values: Callable[[Scored], dict[str,
     return record.table(["", *results, "mean"], ranked)
 
 
-def markdown(results: dict[str, list[Scored]], count: int, split: str) -> list[str]:
+def markdown(results: dict[str, list[Scored]], count: int, split: str) -> str:
     below = [
         f"{method} on {criterion} ({setting}, {architecture})"
         for setting, models in results.items()
         for architecture, one in zip(SETTINGS[setting][1][split], models, strict=True)
         for method, criterion in one.below_random
     ]
-    return [
-        "**How often the top feature is a planted cause.**",
-        table(results, lambda one: {title: found.hit for title, found in one.found.items()}, ".0%"),
-        "**The share of causes among as many top features as there are causes.**",
-        table(results, lambda one: {title: found.precision for title, found in one.found.items()}, ".0%"),
-        "**How well each criterion recovers the order of corrupted rankings.** In these, "
-        f"{', '.join(f'{depth:.0%}' for depth in DEPTHS)} of the features come ahead of the cause. The figure is "
-        "Kendall's tau for each input, with a tie counted as 0, averaged.",
-        table(results, lambda one: one.agreement, ".2f"),
-        f"**Verdicts below random**, among Greedy-AS and the methods that find the cause in {FINDS:.0%} of the "
-        f"inputs or more: {'; '.join(below) or 'none'}.",
-        f"Each setting has {count} inputs for each of its models: "
-        + "; ".join(
-            f"{', '.join(module.ARCHITECTURES[split])} for {kind}"
-            for kind, module in (("images", images), ("text", texts), ("tables", tables))
-        )
-        + ". Undoing the cause changes the prediction of every input. All methods run with their defaults, and "
-        "gradient methods not on trees. The photos are crops of 40 pixels a side.",
-    ]
+    kinds = {"images": images, "text": texts, "tables": tables}
+    return _PAGE.format(
+        hits=table(results, lambda one: {name: found.hit for name, found in one.found.items()}, ".0%"),
+        precision=table(
+            results, lambda one: {name: found.precision for name, found in one.found.items()}, ".0%"
+        ),
+        depths=", ".join(f"{depth:.0%}" for depth in DEPTHS),
+        agreement=table(results, lambda one: one.agreement, ".2f"),
+        finds=FINDS,
+        below="; ".join(below) or "none",
+        count=count,
+        models="; ".join(
+            f"{' and '.join(one.ARCHITECTURES[split])} for {kind}" for kind, one in kinds.items()
+        ),
+    )
 
 
 def main() -> None:
@@ -90,7 +105,7 @@ def main() -> None:
             scored(plant(args.data, one, args.split, args.count)) for one in architectures[args.split]
         ]
         print(f"{name}: done", flush=True)
-    parts = [*markdown(results, args.count, args.split), record.provenance(data={args.data: "DATA"})]
+    parts = [markdown(results, args.count, args.split), record.provenance(data={args.data: "DATA"})]
     record.report("truth", "\n\n".join(parts), args.publish)
 
 
