@@ -1,6 +1,7 @@
 """What every command that runs a model is given: the model, its inputs, and the question."""
 
 import math
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -42,6 +43,9 @@ class Job:
     model: str
     data: str
     contrast: str | None
+    threshold: str | None
+    tolerance: str | None
+    multi_label: bool | None
     norm: str
     limit: int | None
     patch: int | None
@@ -121,14 +125,39 @@ class Job:
                 raise ValueError(
                     f"--{name.replace('_', '-')} is for a named model; pass {name}= in {self.model}"
                 )
-        return models.from_function(self.model, models.chosen_device(self.device))
+        classifier = models.from_function(self.model, models.chosen_device(self.device))
+        for name, value in self._head().items():
+            if getattr(classifier, name) is not None and getattr(classifier, name) is not value:
+                raise ValueError(f"--{name.replace('_', '-')} is given, but {self.model} sets {name} itself")
+            setattr(classifier, name, value)
+        return classifier
+
+    def _head(self) -> dict[str, Any]:
+        """Those of the options that say what a flip is, if they are given."""
+        levels = {name: _numbers(name, getattr(self, name)) for name in ("threshold", "tolerance")}
+        given = levels | {"multi_label": self.multi_label}
+        return {name: value for name, value in given.items() if value is not None}
 
     def _by_name(self) -> dict[str, Any]:
         return {
             "device": models.chosen_device(self.device),
             "trust_remote_code": self.trust_remote_code,
             "safetensors_only": True,
+            **self._head(),
         }
+
+
+def _numbers(name: str, text: str | None) -> float | list[float] | None:
+    if text is None:
+        return None
+    try:
+        numbers = [float(one) for one in text.split(",")]
+    except ValueError as error:
+        raise ValueError(f"--{name} must be a number, or one for each output as X,Y, not {text!r}") from error
+    # 0,5 is a half in much of the world, and two numbers here.
+    if re.fullmatch(r"-?\d+,\d+", text):
+        raise ValueError(f"--{name} {text} is ambiguous; write {text.replace(',', '.')} or {text}.0")
+    return numbers[0] if len(numbers) == 1 else numbers
 
 
 def _takes_tensors(classifier: Classifier) -> bool:

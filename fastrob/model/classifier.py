@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from fastrob.checks import as_flags, as_tensor
 from fastrob.model.batch import Batch
-from fastrob.model.drawing import Painter
 from fastrob.model.heads import checked_head
 
 
@@ -40,7 +39,7 @@ class Preprocessed(nn.Module):
 
 
 class Classifier:
-    """A differentiable torch callable from a batch of inputs to class scores.
+    """A differentiable torch callable from a batch of inputs to class scores, labels or quantities.
 
     Args:
         model: returns logits, probabilities or log-probabilities, as a tensor or under the name `logits`.
@@ -62,7 +61,6 @@ class Classifier:
     A subclass for another kind of data overrides `encode`, and any of the methods below it.
     """
 
-    painter: Painter = Painter()
     variables: Sequence[Variable] | None = None  # if not every point within the bounds is a valid input
     rows_per_pass: int | None = None  # for a model whose every call has a large fixed cost
 

@@ -49,9 +49,8 @@ class _Pair:
         """The noisy row gives the logits a size where those of x cancel to nothing."""
         top = self.logits if model.ending.head.separate else self.logits.topk(2).values
         size = self.logits.nan_to_num(0, 0, 0)[row].abs() + top.nan_to_num(0, 0, 0).abs().max()
-        return bool(
-            ((logits - self.logits[row]).abs() > max(share, _HALF_ROUNDINGS * model.rounding) * size).any()
-        )
+        allowed = max(share, _HALF_ROUNDINGS * model.rounding) * size + torch.finfo(size.dtype).tiny
+        return bool(((logits - self.logits[row]).abs() > allowed).any())
 
     def gradient(self, model: Model, points: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The logits, and the gradient of a mixture of the first row's alone."""

@@ -34,6 +34,7 @@ class Goal(ABC):
 
     needs_all: ClassVar[bool]  # whether a flip takes every margin below zero, or any one of them
     exclusive: ClassVar[bool] = True  # whether the prediction is one class, and so rules out the others
+    two_sided: ClassVar[bool] = False  # whether the score peaks at x, so that its gradient there says nothing
 
     @property
     def margin_count(self) -> int:

@@ -136,6 +136,8 @@ class Tolerance(Limits):
     Margins are in units of the tolerance. Margin 2j falls as output j rises, and margin 2j + 1 as it falls.
     """
 
+    two_sided = True
+
     @classmethod
     def at(cls, clean: Tensor, tolerance: Tensor, contrast: Tensor | None) -> Self:
         """For `tolerance` (1 or B, outputs)."""
