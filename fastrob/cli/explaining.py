@@ -3,24 +3,28 @@
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fastrob.cli.job import Job, Loaded
-from fastrob.explainers import Explanation
-from fastrob.explainers.explain import check_options, explained
+from fastrob.cli.methods import listed_methods, loaded_methods, options_of
+from fastrob.cli.saved import QUESTION_FILE, SCORES_FILE, joined_questions, question_in
+from fastrob.explainers import METHODS, Explanation
+from fastrob.explainers.explain import check_options
 from fastrob.explainers.options import Options
+from fastrob.study.entries import contender_of
 from fastrob.study.files import SCRATCH_PREFIX
 from fastrob.study.ranks import world
 from fastrob.study.runner import Part, Runner
 from fastrob.study.tables import csv_text
 
-SCORES_FILE, TOP_FILE, PICTURES = "scores.npy", "top.csv", "pictures"
+TOP_FILE, PICTURES = "top.csv", "pictures"
+_FILES = (TOP_FILE, QUESTION_FILE, SCORES_FILE)  # in the order in which they appear
 _PICTURE_NAME = re.compile(r"explained-\d+\.png")
 _PRINTED_INPUTS, _PRINTED_CHARACTERS = 20, 60
 _PICTURE_DPI = 150
@@ -37,35 +41,49 @@ class Output:
 
     def earlier_results(self) -> list[Path]:
         """The files that this run would replace, which is refused without --overwrite."""
-        found = [path for name in (SCORES_FILE, TOP_FILE) if (path := self.out / name).exists()]
+        found = [path for name in _FILES if (path := self.out / name).exists()]
         found += [path for path in (self.out / PICTURES).glob("*") if _PICTURE_NAME.fullmatch(path.name)]
         if found and not self.overwrite:
             raise FileExistsError(f"{found[0]} exists; choose another --out, or pass --overwrite")
         return found
 
 
-def explain_inputs(job: Job, output: Output, method: str, criterion: str, budget: int | None) -> None:
-    method, options = method.lower(), Options(criterion, budget=budget)
-    check_options(method, options, job.contrast)
+def explain_inputs(
+    job: Job, output: Output, method: str, criterion: str, budget: int | None, given: Sequence[str] = ()
+) -> None:
+    if len(methods := listed_methods(method)) != 1:
+        raise ValueError(f"--method takes one method, not {method!r}; 'fastrob compare' takes several")
+    (label,) = methods
+    options = options_of(methods, given, budget)[label]
+    if methods[label] in METHODS:
+        check_options(label, Options(criterion), job.contrast)
+    if criterion != "necessity":
+        if methods[label] not in METHODS or not METHODS[label].optimises:
+            raise ValueError(f"--criterion is what the Greedy family optimises, and {label} does not read it")
+        options["criterion"] = criterion
     output.earlier_results()
     data = Path(job.data).resolve()
     if output.pictures and data in (output.out / PICTURES / "_").resolve().parents:
         raise ValueError(f"pictures in {output.out} would become part of --data; choose an --out outside it")
-    if data in [(output.out / name).resolve() for name in (SCORES_FILE, TOP_FILE)]:
+    if data in [(output.out / name).resolve() for name in _FILES]:
         raise ValueError(f"the results would replace --data {job.data}; choose another --out")
     loaded = job.load()
     names = None if isinstance(loaded.names, range) else list(map(_short, loaded.names))
+    contender = contender_of(label, loaded_methods(methods)[label], options, None)
     runner = Runner.over(loaded.classifier, loaded.x, loaded.question, world(), names=names)
     runner.check()
-    options = replace(options, background=runner.background() if method == "eg" else None)
+    contender = contender.prepared(runner)
 
     with _staging(output.out) as staging:
 
-        def work(part: Part) -> list[dict[str, Any]]:
-            return _save_part(explained(part.problem, method, options), part, loaded, output, staging)
+        def work(part: Part) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+            explanation, _ = contender.explain(part, contender.optimised_for("necessity"))
+            return _save_part(explanation, part, loaded, output, staging), question_in(explanation)
 
-        table = [row for rows in runner.run(work, "explain").values() for row in rows]
+        tables, questions = zip(*runner.run(work, "explain").values(), strict=True)
         if runner.peers.rank == 0:
+            table = [row for rows in tables for row in rows]
+            (staging / QUESTION_FILE).write_text(joined_questions(questions), "utf-8")
             _publish(len(runner.parts), table, output, staging)
             _print(table, output)
 
@@ -124,7 +142,7 @@ def _publish(parts: int, table: list[dict[str, Any]], output: Output, staging: P
         path.unlink()
     for picture in list(staging.glob("*.png")):
         shutil.move(picture, output.out / PICTURES / picture.name)
-    for name in (TOP_FILE, SCORES_FILE):
+    for name in _FILES:
         (staging / name).replace(output.out / name)
 
 

@@ -1,17 +1,17 @@
 """`fastrob compare`, `evaluate` and `report`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fastrob.checks import one_of
 from fastrob.cli.arrays import path_and_key, read_array
-from fastrob.cli.explaining import SCORES_FILE
 from fastrob.cli.job import Job, Loaded, names_in
+from fastrob.cli.methods import listed_methods, loaded_methods, options_of
+from fastrob.cli.saved import QUESTION_FILE, SCORES_FILE, Saved
 from fastrob.criteria import HIGHER_IS_BETTER
 from fastrob.domains.text.classifier import TextClassifier
-from fastrob.explainers import METHODS
 from fastrob.solver import Search
 from fastrob.study import compare, load_report
 from fastrob.study.ranks import world
@@ -27,6 +27,8 @@ class Judging:
     effort: float | None
     reference: str | None
     out: Path | None
+    gallery: int = 6
+    keep: str | None = None
 
     def run(self, job: Job, methods_for: Callable[[Loaded], Any], **keywords: Any) -> None:
         criteria = [one_of("criterion", name, HIGHER_IS_BETTER) for name in names_in(self.criteria)]
@@ -40,8 +42,9 @@ class Judging:
             out=self.out,
             solver=solver,
             reference=_number_or_name(self.reference),
-            **loaded.question,
-            **keywords,
+            gallery=self.gallery,
+            keep=None if self.keep is None else [name for name in names_in(self.keep) if name != "none"],
+            **loaded.question | keywords,
         )
         if world().rank == 0:
             print(report)
@@ -56,15 +59,24 @@ def _number_or_name(value: str | None) -> float | str | None:
         return value
 
 
-def compare_methods(job: Job, judge: Judging, methods: str, budget: int | None) -> None:
-    names = [one_of("method", name, METHODS) for name in names_in(methods)]
-    options = {name: {"budget": budget} for name in names if budget and "budget" in METHODS[name].options}
-    if budget and not options:
-        raise ValueError("--budget limits Greedy-AS, which is not among --methods")
-    judge.run(job, lambda loaded: names, options=options)
+def compare_methods(
+    job: Job,
+    judge: Judging,
+    listed: str,
+    budget: int | None,
+    given: Sequence[str] = (),
+    pool: str | None = None,
+) -> None:
+    methods = listed_methods(listed)
+    judge.run(
+        job, lambda loaded: loaded_methods(methods), options=options_of(methods, given, budget), pool=pool
+    )
 
 
-def evaluate_scores(job: Job, judge: Judging, scores: list[str], pool: str | None) -> None:
+def evaluate_scores(
+    job: Job, judge: Judging, scores: list[str], pool: str | None, *, own_norm: bool = False
+) -> None:
+    """With `own_norm`, folders from `fastrob explain` bring their norm in place of the job's."""
     methods = {}
     for given in scores:
         label, _, where = given.partition("=")
@@ -76,8 +88,12 @@ def evaluate_scores(job: Job, judge: Judging, scores: list[str], pool: str | Non
         if label in methods:
             raise ValueError(f"two --scores would be labelled {label!r}; write --scores LABEL={where}")
         path.stat()
-        methods[label] = read_array(path / SCORES_FILE if path.is_dir() else path, key)
-    judge.run(job, lambda loaded: methods if job.limit is None else _first_rows(methods, loaded), pool=pool)
+        described = (path / QUESTION_FILE).exists()
+        methods[label] = (
+            Saved.at(path) if described else read_array(path / SCORES_FILE if path.is_dir() else path, key)
+        )
+    keywords = {"pool": pool} | ({"norm": None} if own_norm else {})
+    judge.run(job, lambda loaded: methods if job.limit is None else _first_rows(methods, loaded), **keywords)
 
 
 def _first_rows(methods: dict[str, Any], loaded: Loaded) -> dict[str, Any]:
@@ -85,10 +101,13 @@ def _first_rows(methods: dict[str, Any], loaded: Loaded) -> dict[str, Any]:
     classifier, width = loaded.classifier, None
     if isinstance(classifier, TextClassifier):
         width = max(len(classifier.reader(text).words) for text in loaded.x)
-    return {
-        label: scores[: len(loaded.names), : width if scores.ndim == 2 else None]
-        for label, scores in methods.items()
-    }
+
+    def first(scores: Any) -> Any:
+        if isinstance(scores, Saved):
+            return scores.cut_to(first(scores.scores))
+        return scores[: len(loaded.names), : width if scores.ndim == 2 else None]
+
+    return {label: first(scores) for label, scores in methods.items()}
 
 
 def show_report(folder: Path, form: str, partial: bool) -> None:

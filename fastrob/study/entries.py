@@ -33,7 +33,7 @@ def contenders_of(
     for label in options:
         one_of("label in options", label, labelled)
     return {
-        label: _contender(label, method, dict(options.get(label, {})), pool)
+        label: contender_of(label, method, dict(options.get(label, {})), pool)
         for label, method in labelled.items()
     }
 
@@ -60,7 +60,7 @@ def _name_of(method: Any) -> str:
     return name_of(method) if callable(method) or is_captum(method) else "scores"
 
 
-def _contender(label: str, method: Any, options: dict[str, Any], pool: str | None) -> Contender:
+def contender_of(label: str, method: Any, options: dict[str, Any], pool: str | None) -> Contender:
     if isinstance(method, str):
         known = METHODS[one_of("method", method, METHODS)]
         allowed = (*known.options, *["criterion"] * known.optimises)

@@ -65,7 +65,7 @@ def test_explain_saves_what_evaluate_reads(cli):
         (p, "3") for p in expected
     ]
     assert sorted(path.name for path in Path("mine").rglob("*")) == [
-        "explained-0000.png", "explained-0001.png", "pictures", "scores.npy", "top.csv",
+        "explained-0000.png", "explained-0001.png", "pictures", "question.json", "scores.npy", "top.csv",
     ]  # fmt: skip
     assert "3 | 1" in out
 
@@ -105,7 +105,7 @@ def test_ctrl_c_leaves_no_partial_results(cli, monkeypatch):
     def interrupted(*args, **kwargs):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("fastrob.cli.explaining.explained", interrupted)
+    monkeypatch.setattr("fastrob.study.contenders.explained", interrupted)
     cli("explain --data x.npy --out mine", "vectors", status=130)
     assert list(Path("mine").iterdir()) == []
 
@@ -123,6 +123,7 @@ def test_a_folder_of_images_is_read_in_order(cli):
     assert found == [("a.png", "0", "(1, 2)"), ("b.PNG", "1", "(1, 2)"), ("cats/a.bmp", "0", "(1, 2)")]
     assert "mine" in cli(f"evaluate --data photos --scores mine {QUICK}", "images").out
     assert "part of --data" in cli("explain --data photos --out photos/out", "images", status=1).err
+    Path("photos/labels.csv").unlink()
     Path("photos/c.heic").write_text("from a phone")
     assert "c.heic" in cli("explain --data photos", "images", status=1).err
 
