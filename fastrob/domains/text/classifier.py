@@ -1,8 +1,10 @@
 """Builds a classifier of texts from what the caller has: a name, a model, a tokenizer."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import nn
 
 from fastrob.checks import one_of, whole_number
@@ -12,6 +14,7 @@ from fastrob.domains.text.heads import NextToken, Similarity, is_causal, is_sent
 from fastrob.domains.text.network import OnEmbeddings
 from fastrob.domains.text.readers import PieceReader, Reader, WordReader
 from fastrob.extras import require
+from fastrob.model.modules import borrowed
 
 __all__ = ["TextClassifier", "text_classifier"]
 
@@ -80,7 +83,7 @@ def text_classifier(
     kind = Similarity if similarity else NextToken if is_causal(model) else OnEmbeddings
     wrapped = kind(model, _embedding_of(model) if embedding is None else embedding)
     if class_names is None and not similarity:
-        class_names = _token_names(model, tokenizer) if kind is NextToken else label_names(model)
+        class_names = _token_names(wrapped, tokenizer) if kind is NextToken else label_names(model)
     head = {"threshold": threshold, "tolerance": tolerance, "multi_label": multi_label}
     if perturb == "embeddings":
         return TextClassifier(wrapped, reader, truncate, class_names=class_names, **head)
@@ -135,14 +138,17 @@ def _reader(
     )
 
 
-def _token_names(model: Any, tokenizer: Any) -> list[str] | None:
+def _token_names(model: OnEmbeddings, tokenizer: Any) -> list[str] | None:
     """Each token as text. One that is part of a character goes by its name in the vocabulary."""
     if not hasattr(tokenizer, "is_fast"):
         return None
-    ids = range(model.config.get_text_config().vocab_size)
     backend = tokenizer.backend_tokenizer
     # After another token, since some decoders drop the space that a text begins with.
     before = tokenizer("a", add_special_tokens=False)["input_ids"]
+    with borrowed(model):  # A head may have more rows than the tokenizer has tokens.
+        ids = range(
+            model(None, torch.tensor([before]), torch.ones(1, len(before), dtype=torch.int64)).shape[1]
+        )
     start = len(backend.decode(before, skip_special_tokens=False))
     texts = backend.decode_batch([[*before, token] for token in ids], skip_special_tokens=False)
     return [
@@ -151,10 +157,16 @@ def _token_names(model: Any, tokenizer: Any) -> list[str] | None:
     ]
 
 
+def _transformer_in(model: nn.Module) -> Any:
+    """The outermost module that can name its embedding layer, or None."""
+    return next((one for one in model.modules() if hasattr(one, "get_input_embeddings")), None)
+
+
 def _embedding_of(model: nn.Module) -> nn.Module:
-    if hasattr(model, "get_input_embeddings"):
-        layer: nn.Module = model.get_input_embeddings()  # type: ignore[operator]
-        return layer
+    if (body := _transformer_in(model)) is not None:
+        with suppress(NotImplementedError):
+            layer: nn.Module = body.get_input_embeddings()
+            return layer
     layers = {name: one for name, one in model.named_modules() if isinstance(one, nn.Embedding)}
     if len(layers) != 1:
         raise ValueError(
@@ -164,12 +176,12 @@ def _embedding_of(model: nn.Module) -> nn.Module:
 
 
 def _most_tokens(model: nn.Module, tokenizer: Any, max_length: int | None) -> int | None:
-    positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)
-    limits = [getattr(tokenizer, "model_max_length", None), positions]
+    positions = getattr(getattr(_transformer_in(model), "config", None), "max_position_embeddings", None)
+    limits = [getattr(tokenizer, "model_max_length", None), getattr(model, "max_seq_length", None), positions]
     for name, layer in model.named_modules():
         if name.endswith("position_embeddings") and getattr(layer, "padding_idx", None) is not None:
             # RoBERTa counts positions from past its padding id.
-            limits.append(layer.num_embeddings - layer.padding_idx - 1)
+            limits.append(len(layer.weight) - layer.padding_idx - 1)
     most = min((limit for limit in limits if limit and 0 < limit < _NO_LIMIT), default=None)
     if max_length is not None and whole_number("max_length", max_length, least=1) > (most or _NO_LIMIT):
         raise ValueError(f"max_length is {max_length}, but the model reads at most {most} tokens")

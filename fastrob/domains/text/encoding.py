@@ -1,7 +1,7 @@
 """Texts as the embeddings of their tokens, with a feature for each word."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastrob.checks import InputError, InputTypeError
 from fastrob.domains.fidelity import check_fidelity
-from fastrob.domains.text.heads import Similarity
+from fastrob.domains.text.heads import Similarity, is_sentence_transformer, own_similarity
 from fastrob.domains.text.network import OnEmbeddings
 from fastrob.domains.text.readers import ApartReader, PieceReader, Reader, WordReader
 from fastrob.domains.text.rewriting import Draft, Lexicon
@@ -23,7 +23,7 @@ from fastrob.solver import Robustness
 
 MOST_CHARACTERS = 1_000_000
 _TRIAL = ("a", "it is not a good one , and that is all there is to it")
-_PADDING_ROUNDINGS = 32
+_ROUNDINGS = 32
 _CHECKED_TEXTS = 2
 _MEND = (
     "Its embedding layer must be called first on the token ids as they are given; if another layer is, "
@@ -41,7 +41,9 @@ class TextClassifier(Classifier):
         self.reader: Reader = ApartReader(reader) if isinstance(model, Similarity) else reader
         self.truncate, self._checked = truncate, False
         # Only of a Hugging Face model is it known that any text will do for a trial.
-        if isinstance(reader, PieceReader) and model.is_hugging_face:
+        if isinstance(reader, PieceReader) and (
+            model.is_hugging_face or is_sentence_transformer(model.network)
+        ):
             self._examine(reader)
             self._check([self.reader(_TRIAL if isinstance(model, Similarity) else _TRIAL[1])])
 
@@ -124,30 +126,41 @@ class TextClassifier(Classifier):
         """Swapping the embeddings must leave the model's outputs as they are."""
         batch = self._batch(readings)
         check_fidelity(self, batch, partial(self.model, None, **batch.kwargs), _MEND)
+        if is_sentence_transformer(self.network) and not any(one.truncated for one in readings):
+            own = partial(own_similarity, self.network, [one.given for one in readings])
+            check_fidelity(
+                self, batch, own, "If it has a default prompt, unset that, and begin each text with it"
+            )
         self._checked = True
 
     def _examine(self, reader: PieceReader) -> None:
-        """Finds the layer that the model calls, and whether a text's answer is the same among other texts.
+        """Finds the layer that the model calls, and which savings leave its answers as they are.
 
-        A convolution sees past the attention mask, and some heads count the special tokens of each row.
+        A convolution sees past the attention mask, some heads count the special tokens of each row, and a
+        decoder may compute otherwise without its cache.
         """
         model = self.model
         model.markers = list(reader.markers.values())
         texts = [reader.tokens(text)[0] for text in (*_TRIAL, " ".join(["a", *reader.markers, "a"]))]
+        *alone, together = (
+            {name: values.to(model.device) for name, values in self._tokens(some).items()}
+            for some in (*([one] for one in texts), texts)
+        )
         with borrowed(model), eagerly(), exact_cuda() if model.device.type == "cuda" else nullcontext():
-            rows = [
-                {name: values.to(model.device) for name, values in self._tokens(some).items()}
-                for some in (*([one] for one in texts), texts)
-            ]
-            model.follow_tied_layer(rows[1])
-            try:
-                alone = torch.cat([model.in_one_pass(None, tokens) for tokens in rows[:-1]])
-                x = model.embed(rows[-1]["input_ids"])
-                padded = model.in_one_pass(x.where(rows[-1]["attention_mask"][..., None] > 0, x[1]), rows[-1])
-            except MISFITS:
-                return
-        noise = _PADDING_ROUNDINGS * torch.finfo(alone.dtype).eps * alone.abs().max()
-        model.takes_padding = bool(alone.element_size() >= 4 and (padded - alone).abs().max() <= noise)
+            model.follow_tied_layer(alone[1])
+            own = model.in_one_pass(None, alone[1])
+            model.keywords = {"use_cache": False}
+            if not _alike(model.in_one_pass(None, alone[1]), own):
+                model.keywords = {}
+            with suppress(*MISFITS):
+                own = torch.cat([model.in_one_pass(None, tokens) for tokens in alone])
+                x = model.embed(together["input_ids"])
+                padded = model.in_one_pass(x.where(together["attention_mask"][..., None] > 0, x[1]), together)
+                model.takes_padding = own.element_size() >= 4 and _alike(padded, own)
+
+
+def _alike(found: Tensor, own: Tensor) -> bool:
+    return bool((found - own).abs().max() <= _ROUNDINGS * torch.finfo(own.dtype).eps * own.abs().max())
 
 
 def _padded(rows: Sequence[Sequence[int]], value: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Text models that have no classification head: language models, and encoders of sentences."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -58,6 +59,14 @@ class Similarity(OnEmbeddings):
             vectors: Tensor = self.network(dict(tokens))["sentence_embedding"]
             return vectors
         return scores_of(self.call(tokens), len(tokens["input_ids"]))
+
+
+def own_similarity(model: Any, pairs: Sequence[Any]) -> Tensor:
+    """By a sentence transformer's own preprocessing."""
+    sides = zip(*pairs, strict=True)
+    return cosine_similarity(
+        *(model.encode(list(side), convert_to_tensor=True, show_progress_bar=False) for side in sides)
+    )
 
 
 def is_sentence_transformer(model: Any) -> bool:

@@ -32,14 +32,20 @@ class OnEmbeddings(nn.Module):
         super().__init__()
         self.network = network
         self.takes_padding = False
+        self.keywords: dict[str, Any] = {}
         self.markers: Sequence[int] = ()
         self._layer = [embedding]  # A list, so that it is not registered twice.
-        self._time_first: bool | None = None
+        self._layout: tuple[bool, int] | None = None
         self._accepted = self._arguments()
 
     def embed(self, ids: Tensor) -> Tensor:
         with torch.no_grad():
-            vectors: Tensor = self.layer(ids.to(self.device))
+            vectors = self.layer(ids.to(self.device))
+        if not isinstance(vectors, Tensor):
+            raise TypeError(
+                f"the embedding layer returns a {type(vectors).__name__}; "
+                "give as embedding= a layer that turns token ids into a tensor"
+            )
         return vectors
 
     @property
@@ -98,7 +104,7 @@ class OnEmbeddings(nn.Module):
         return outputs_of(self.call(tokens), len(tokens["input_ids"]))
 
     def call(self, tokens: dict[str, Tensor]) -> Any:
-        extras: dict[str, Any] = {**tokens, "use_cache": False}
+        extras: dict[str, Any] = tokens | self.keywords
         if "lengths" in self._accepted:
             extras["lengths"] = tokens["attention_mask"].sum(1).cpu()
         ids = extras.pop("input_ids").contiguous()
@@ -148,14 +154,16 @@ class OnEmbeddings(nn.Module):
         def swap(layer: nn.Module, args: Any, output: Tensor) -> Tensor | None:
             if not waiting:
                 return None
-            time_first = self._is_time_first(args, output, ids)
+            time_first, start = self._layout_in(args, ids)
             own = output.transpose(0, 1) if time_first else output
             if len(own) != len(x) or own.shape[1] < x.shape[1] or own.shape[2:] != x.shape[2:]:
                 raise ValueError(
                     f"the embedding layer returned {tuple(output.shape)} for ids {tuple(ids.shape)}; "
                     "the model must embed all the ids in one call, though it may transpose or pad them"
                 )
-            swapped = torch.cat([waiting.pop().to(output.dtype), own[:, x.shape[1] :]], 1)
+            swapped = torch.cat(
+                [own[:, :start], waiting.pop().to(output.dtype), own[:, start + x.shape[1] :]], 1
+            )
             return swapped.transpose(0, 1).contiguous() if time_first else swapped
 
         with _hooked(self._layer, swap):
@@ -165,17 +173,23 @@ class OnEmbeddings(nn.Module):
                 "the model never called its embedding layer; give embedding=, the layer that it calls"
             )
 
-    def _is_time_first(self, args: Any, output: Tensor, ids: Tensor) -> bool:
-        """Settled by the first pass that tells, since comparing ids stalls a GPU."""
-        if self._time_first is None:
-            rows, length = ids.shape
-            straight, turned = output.shape[:1] == (rows,), output.shape[1:2] == (rows,)
-            if straight and turned and args:
-                seen = args[0].to(ids)
-                straight, turned = seen[:, :length].equal(ids), seen[:length].T.equal(ids)
-            if straight != turned:
-                self._time_first = turned
-        return bool(self._time_first)
+    def _layout_in(self, args: Any, ids: Tensor) -> tuple[bool, int]:
+        """Whether the layer got the ids transposed, and after how many of the model's own.
+
+        The first pass that tells settles it, since comparing ids stalls a GPU.
+        """
+        if self._layout is None and args and args[0].ndim == 2:
+            seen, length = args[0].to(ids), ids.shape[1]
+            fitting = [
+                (turned, start)
+                for turned, rows in ((False, seen), (True, seen.T))
+                for start in range(rows.shape[1] - length + 1)
+                if rows[:, start : start + length].equal(ids)
+            ]
+            if len(fitting) > 1:
+                return fitting[0]
+            self._layout = fitting[0] if fitting else (False, 0)
+        return self._layout or (False, 0)
 
 
 def _configs(network: nn.Module) -> list[Any]:
