@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fastrob.criteria.cells import Cells
 from fastrob.criteria.nearest import SALT, nearest_flips
@@ -20,8 +21,8 @@ _BLOCK_ELEMENTS = 2**25
 _WAVES, _FIRST_WAVE_STRIDE = 2, 3
 # A cell's effort is this multiple of this power of its curve's hardness, within these limits.
 _EFFORT, _POWER, _LEAST_EFFORT, _MOST_EFFORT = 0.07, 5.5, 1 / 3, 12
-# The least effort in each wave for the widest mask that has not flipped.
-_FAILED_EFFORT = 2
+# In each wave, the widest mask that has not flipped gets this many searches side by side.
+_RETRIES = 3
 # Among this few features, a mask with one more is a new problem, and every cell is searched afresh.
 _FEW_FEATURES = 100
 # Keeps the restarts of each wave and grid point apart from the others.
@@ -84,14 +85,17 @@ class _Walk:
         for wave in range(_WAVES):
             advance(len(cells.grid) / (_WAVES + 1))
             effort = self._efforts(wave, few, gaining)
-            asked, salt = effort > 0, SALT + _SALT_STEP * (1 + wave + _WAVES * self._place)
-            news = cells.improve(self._solver, cells.grid[asked], effort[asked], salt[asked])
+            asked, turn = effort > 0, wave + _WAVES * torch.arange(_RETRIES, device=few.device)
+            salt = SALT + _SALT_STEP * (1 + turn + _WAVES * _RETRIES * self._place[..., None])
+            news = cells.improve(
+                self._solver, cells.grid[..., None].expand_as(asked)[asked], effort[asked], salt[asked]
+            )
             self._walk(news, retry=True)
             gaining = news[cells.grid].any(1)
         advance(len(cells.grid) / (_WAVES + 1))
 
     def _efforts(self, wave: int, few: Tensor, gaining: Tensor) -> Tensor:
-        """(curves, G) in whole searches, so that the cells of an easy curve share one between them.
+        """(curves, G, retries) in whole searches, so that the cells of an easy curve share one between them.
 
         They get it only while the curve is `gaining` from such searches.
         """
@@ -110,7 +114,8 @@ class _Walk:
         widest_failed = failed & (failed.cumsum(1) == failed.sum(1, keepdim=True))
         # A search with no flip goes on for twice its effort.
         effort = effort.minimum((each / 2).ceil()).where(failed, effort)
-        return effort.maximum(widest_failed * (each / 2).clamp(min=_FAILED_EFFORT))
+        retried = (each / 2).clamp(min=1)[..., None].expand(*effort.shape, _RETRIES)
+        return retried.where(widest_failed[..., None], pad(effort[..., None], (0, _RETRIES - 1)))
 
     def _walk(self, news: Tensor, *, retry: bool) -> None:
         """Hands each new witness to the neighbours that it did not come from, for as long as they gain."""
