@@ -52,8 +52,12 @@ def compare(
     multi_label: o.MultiLabel = None,
     norm: o.Norm = "2",
     budget: o.Budget = None,
+    option: o.MethodOptions = None,
+    pool: o.Pool = None,
     effort: o.Effort = None,
     reference: o.Reference = None,
+    gallery: o.Gallery = 6,
+    keep: o.Keep = None,
     limit: o.Limit = None,
     patch: o.Patch = None,
     column: o.Column = None,
@@ -77,7 +81,8 @@ def compare(
     from fastrob.cli.job import Job
     from fastrob.cli.judging import Judging, compare_methods
 
-    compare_methods(Job.of(context.params), Judging(criteria, effort, reference, out), methods, budget)
+    judge = Judging(criteria, effort, reference, out, gallery, keep)
+    compare_methods(Job.of(context.params), judge, methods, budget, option or (), pool)
 
 
 @app.command()
@@ -88,7 +93,9 @@ def explain(
     out: Annotated[Path, Option(metavar="DIR", help="For scores.npy, top.csv and pictures/.")] = Path(
         "fastrob-explain"
     ),
-    method: Annotated[str, Option(metavar="NAME", help=f"One of {o.METHOD_NAMES}.")] = "greedy-as",
+    method: Annotated[
+        str, Option(metavar="NAME", help=f"One of {o.METHOD_NAMES}, or file.py:function.")
+    ] = "greedy-as",
     criterion: Annotated[
         str, Option(metavar="NAME", help="What Greedy-AS optimises: necessity, sufficiency or both.")
     ] = "necessity",
@@ -98,6 +105,7 @@ def explain(
     multi_label: o.MultiLabel = None,
     norm: o.Norm = "2",
     budget: o.Budget = None,
+    option: o.MethodOptions = None,
     top: Annotated[int, Option(metavar="N", min=1, help="Features to list for each input.")] = 5,
     pictures: Annotated[int, Option(metavar="N", min=0, help="Draw the first N inputs.")] = 20,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results in --out.")] = False,
@@ -123,7 +131,8 @@ def explain(
     from fastrob.cli.explaining import Output, explain_inputs
     from fastrob.cli.job import Job
 
-    explain_inputs(Job.of(context.params), Output(out, top, pictures, overwrite), method, criterion, budget)
+    output = Output(out, top, pictures, overwrite)
+    explain_inputs(Job.of(context.params), output, method, criterion, budget, option or ())
 
 
 @app.command()
@@ -139,9 +148,11 @@ def evaluate(
     threshold: o.Threshold = None,
     tolerance: o.Tolerance = None,
     multi_label: o.MultiLabel = None,
-    norm: o.Norm = "2",
+    norm: o.OwnNorm = None,
     effort: o.Effort = None,
     reference: o.Reference = None,
+    gallery: o.Gallery = 6,
+    keep: o.Keep = None,
     limit: o.Limit = None,
     patch: o.Patch = None,
     column: o.Column = None,
@@ -158,7 +169,8 @@ def evaluate(
 ) -> None:
     """Judge saved attributions from any tool.
 
-    Scores are ranked as given: higher is more relevant. A random ranking is judged beside them.
+    Scores are ranked as given: higher is more relevant. A random ranking is judged beside them. A folder
+    from 'fastrob explain' must be of these inputs, and brings its contrast and norm.
 
     \b
     fastrob evaluate --model resnet18.a1_in1k --data photos/ \\
@@ -167,7 +179,11 @@ def evaluate(
     from fastrob.cli.job import Job
     from fastrob.cli.judging import Judging, evaluate_scores
 
-    evaluate_scores(Job.of(context.params), Judging(criteria, effort, reference, out), scores, pool)
+    job, judge = (
+        Job.of(context.params | {"norm": norm or "2"}),
+        Judging(criteria, effort, reference, out, gallery, keep),
+    )
+    evaluate_scores(job, judge, scores, pool, own_norm=norm is None)
 
 
 @app.command()

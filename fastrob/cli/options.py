@@ -81,7 +81,25 @@ Reference = Annotated[
         "What stands for 'removed' in insertion and deletion: uniform, lower, upper, zero or a number.",
     ),
 ]
-Methods = Annotated[str, _option("A,B", f"Any of {METHOD_NAMES}. Random is always added.")]
+Methods = Annotated[
+    str, _option("A,B", f"Any of {METHOD_NAMES}, or file.py:function. Random is always added.")
+]
+MethodOptions = Annotated[
+    list[str] | None,
+    Option(
+        "--option",
+        metavar="METHOD.NAME=VALUE",
+        help="A keyword for a method, as in rise.samples=1000. Repeat it for several.",
+    ),
+]
+Gallery = Annotated[int, _option("N", "Examples in the report. With 0, no file reveals any input.", min=0)]
+Keep = Annotated[
+    str | None,
+    _option("A,B", "What --out keeps: scores, witnesses or none. By default scores, unless --gallery is 0."),
+]
+OwnNorm = Annotated[
+    str | None, _option("1|2|inf", "The norm of a perturbation. By default that of 'fastrob explain', or 2.")
+]
 Scores = Annotated[
     list[str],
     _option(
@@ -97,5 +115,10 @@ Pool = Annotated[
     ),
 ]
 RunFolder = Annotated[
-    Path | None, _option("DIR", "For summary.csv and report.html. The same command resumes a stopped run.")
+    Path | None,
+    _option(
+        "DIR",
+        "For summary.csv and report.html. The same command resumes a stopped run, and one with more methods, "
+        "criteria or inputs computes only what is new.",
+    ),
 ]
