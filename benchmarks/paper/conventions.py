@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import fastrob as fr
 from benchmarks import record, verdict
 from benchmarks.paper import common
 
@@ -15,7 +14,7 @@ def main() -> None:
         for title, recipe in signed.items()
         for magnitude in (False, True)
     }
-    verdicts = experiment.run.judge(entries, solver=fr.Search())
+    verdicts = experiment.run.judge(entries)
     rows = [
         [
             title,

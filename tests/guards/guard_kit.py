@@ -106,11 +106,11 @@ def state_of(model, x):
     }
 
 
-def _evaluate(criterion):
+def _evaluate(criterion, **judge):
     def call(clf, x, **options):
         shape = tuple((x.x if isinstance(x, fr.Batch) else x).shape)
         scores = torch.arange(math.prod(shape[1:])).view(shape[1:]).expand(shape)
-        return fr.evaluate(clf, x, scores, criterion, fractions=GRID, solver=QUICK, **options).values
+        return fr.evaluate(clf, x, scores, criterion, fractions=GRID, **judge, **options).values
 
     return call
 
