@@ -111,8 +111,8 @@ class Runner:
         """
 
         def checked(part: Part) -> str:
-            part.problem.need_answerable()
             visit(part, inputs := _digest_of(part.problem))
+            part.problem.need_answerable()
             return inputs
 
         self.digests = list(self._map(checked, range(len(self.parts)), "check").values())

@@ -75,7 +75,8 @@ def _first_mask(problem: Problem, rows: int) -> Tensor:
     if is_grid(space):
         height, width = space.feature_shape[-2:]
         shape = (space.features // (height * width), min(height, _COARSE_SIDE), min(width, _COARSE_SIDE))
-    return space.x.new_zeros(rows, *shape)
+    # With a tolerance the loss peaks at x, so an empty mask has no gradient.
+    return space.x.new_full((rows, *shape), _RATE if problem.goal.two_sided else 0)
 
 
 def _per_feature(problem: Problem, mask: Tensor) -> Tensor:
