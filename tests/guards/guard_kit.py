@@ -121,7 +121,8 @@ def _explain(method, **own):
 
 CALLS = {
     "robustness": lambda clf, x, **options: fr.robustness(clf, x, solver=QUICK, **options).epsilon,
-    **{name: _evaluate(name) for name in ("necessity", "sufficiency", "insertion", "deletion")},
+    **{name: _evaluate(name, solver=QUICK) for name in ("necessity", "sufficiency")},
+    **{name: _evaluate(name) for name in ("insertion", "deletion")},
     "greedy-as": _explain("greedy-as", budget=100, rounds=2),
     "regression": _explain("greedy-as", estimator="regression", subsets=8, rounds=1),
     "greedy": _explain("greedy", rounds=1),
