@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from fastrob.cli import arrays, models, sheets
+from fastrob.cli import arrays, code, models, sheets
 from fastrob.cli.frames import read_frame
 from fastrob.domains.image.classifier import ImageClassifier, image_classifier
 from fastrob.domains.image.folders import is_picture, pictures_below
@@ -98,6 +98,9 @@ class Job:
         return classifier, texts, texts
 
     def _from_pictures_or_array(self, path: Path, key: str | None) -> tuple[Classifier, Any, Sequence[Any]]:
+        for name, default in (("truncate", False), ("encoding", "utf-8"), ("decimal", None)):
+            if getattr(self, name) != default:
+                raise ValueError(f"--{name} is for texts or a table, and {path} holds neither")
         names: Sequence[Any]
         if is_array := not path.is_dir() and path.suffix.lower() in arrays.SUFFIXES + arrays.PICKLE_SUFFIXES:
             x = arrays.read_array(path, key)
@@ -118,7 +121,7 @@ class Job:
         return classifier, x, names
 
     def _own_classifier(self) -> Classifier | None:
-        if not models.is_function(self.model):
+        if not code.is_code(self.model):
             return None
         for name in ("patch", "truncate", "trust_remote_code"):
             if getattr(self, name):

@@ -2,19 +2,12 @@
 
 import inspect
 import os
-import re
-import sys
-import traceback
-from importlib import util
-from pathlib import Path
 
 import torch
 
+from fastrob.cli import code
 from fastrob.model import Classifier
 from fastrob.model.modules import parts_of
-
-_FUNCTION = re.compile(r"(?P<file>.+\.py)(:(?P<name>.*))?")
-_MODULE = "fastrob_user_model"
 
 
 def chosen_device(name: str | None) -> torch.device:
@@ -33,33 +26,13 @@ def chosen_device(name: str | None) -> torch.device:
     return device
 
 
-def is_function(model: str) -> bool:
-    return _FUNCTION.fullmatch(model) is not None
-
-
 def from_function(model: str, device: torch.device) -> Classifier:
     """Runs `file.py:function`. A function with a parameter `device` places the model itself."""
-    found = _FUNCTION.fullmatch(model)
-    assert found is not None
-    path, name = Path(found["file"]).expanduser().resolve(strict=True), found["name"]
-    if not name:
-        raise ValueError(f"--model {model} names no function; write {found['file']}:function")
-    spec = util.spec_from_file_location(_MODULE, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[_MODULE] = util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent))  # As for a script, so that it can import its neighbours.
-    try:
-        spec.loader.exec_module(module)
-        function = getattr(module, name, None)
+    function = code.named("--model", model)
+    with code.located(model):
         places_itself = callable(function) and "device" in inspect.signature(function).parameters
         keywords = {"device": device} if places_itself else {}
         classifier = function(**keywords) if callable(function) else function
-    except Exception as error:
-        lines = [one.lineno for one in traceback.extract_tb(error.__traceback__) if one.filename == str(path)]
-        where = f"{found['file']}, line {lines[-1]}" if lines else found["file"]
-        raise ValueError(f"{where}: {type(error).__name__}: {error}") from error
-    if function is None:
-        raise ValueError(f"{found['file']} has no function {name!r}")
     if not isinstance(classifier, Classifier):
         raise TypeError(
             f"{model} returned {type(classifier).__name__}; return fastrob.Classifier(model, bounds=...), or "

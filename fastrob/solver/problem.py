@@ -38,6 +38,7 @@ class Problem:
     clean: Tensor  # (B, classes) the logits of the inputs
     batch_rows: Tensor  # (B,) each input's row of the batch
     batch_clearance: Callable[[], Tensor]  # measured on first use, since many methods need none
+    stepper: Stepper  # the memory and the graphs that its searches share
 
     @cached_property
     def clearance(self) -> Tensor:
@@ -49,11 +50,6 @@ class Problem:
         return self.goal.rivals(
             self.clean, partial(sensitivity, self.model, self.space, self.batch_rows, self.clean)
         )
-
-    @cached_property
-    def stepper(self) -> Stepper:
-        """The memory and the graphs that all searches of this problem share."""
-        return Stepper(self.space.device)
 
     @cached_property
     def memory(self) -> dict[Any, Any]:
@@ -121,15 +117,22 @@ def open_problem(
     contrast: Any = None,
     seed: int = 0,
     chunk_size: int | None = None,
+    stepper: Stepper | None = None,
 ) -> Iterator[Problem]:
-    """Checks the arguments that every public call shares, and borrows the model until the block ends."""
+    """Checks the arguments that every public call shares, and borrows the model until the block ends.
+
+    Problems of one model that are opened in turn with one `stepper` share its graphs.
+    """
     norm, seed = checked_norm(norm), whole_number("seed", seed, least=0)
     with prepared(classifier, inputs, norm, chunk_size) as (batch, space, model):
         clean = _clean_logits(model, space, classifier) if len(space) else space.x.new_zeros(0, 2)
         chosen = None if contrast is None else contrast_classes(contrast, clean, classifier)
         goal = _goal(clean, chosen, model.ending)
         measure = cache(partial(clearance, model, space, clean, goal.watched))
-        yield Problem(classifier, batch, model, space, goal, norm, seed, clean, space.everyone, measure)
+        stepper = stepper or Stepper(space.device)
+        yield Problem(
+            classifier, batch, model, space, goal, norm, seed, clean, space.everyone, measure, stepper
+        )
 
 
 def _goal(clean: Tensor, contrast: Tensor | None, ending: Ending) -> Goal:

@@ -1,6 +1,8 @@
 """The inner loop: a model gradient, then one launch of the fused kernel."""
 
 import math
+import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -8,10 +10,11 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from fastrob.checks import generator
 from fastrob.kernels import Method, Workspace
 from fastrob.model.model import is_out_of_memory
+from fastrob.model.modules import parts_of
 from fastrob.solver.graphs import Graphs
+from fastrob.solver.staging import Stage
 
 if TYPE_CHECKING:
     from fastrob.solver.policy import Policy
@@ -24,37 +27,54 @@ MOST_BLIND_STEPS = 8
 _LEAST_GPU_SHARE = 1 / 16
 # On the CPU, looking is free; the batch is refilled once this share of its slots is idle.
 _IDLE_SHARE = 1 / 32
-# Noisy starts read one table of noise at an offset, of which there are a quarter of this many.
-_NOISE_SPARE = 2**14
 # Arrays the size of an input that each slot needs beside the workspace, while rows are loaded and verified.
 _PASSING_ARRAYS = 14
 
 
 class Stepper:
-    """The workspace of a problem, and on a GPU its graphs. It serves one search at a time."""
+    """A workspace, and on a GPU its graphs. It serves one search at a time, of any problem of one model."""
 
     work: Workspace
+    _stage: Stage
 
     def __init__(self, device: torch.device) -> None:
         self.graphs = Graphs(device) if device.type == "cuda" else None
+        self._problem: Callable[[], Problem | None] | None = None  # the last one, which is not kept alive
+        self._owns_stage = False
+        self._weights: list[list[torch.Tensor]] = []
 
     def begin(self, problem: "Problem", policy: "Policy", jobs: int) -> int:
         """Sets the workspace up for a search, and returns the most rows of its passes."""
         model, method = problem.model, Method.BISECTION if policy.radius else _METHODS[problem.norm]
         if model.no_gradient is not None:
             raise model.no_gradient
+        if self._problem is None or self._problem() is not problem:
+            self._turn_to(problem)
         while not self._fits(method, slots := min(model.chunk, jobs)):
-            vars(self).pop("work", None)
-            if self.graphs is not None:
-                self.graphs.clear()
+            self._clear()
             try:
-                self.work = _workspace(problem, method, slots)
+                self.work = _workspace(self._stage, method, slots)
             except (RuntimeError, MemoryError) as error:
                 if slots == 1 or not is_out_of_memory(error):
                     raise
                 model.chunk = slots // 2
         self.work.write_policy(policy.record)
         return slots
+
+    def _turn_to(self, problem: "Problem") -> None:
+        """A first problem is read where it lies. On a GPU, later ones take turns in one copy."""
+        stage = Stage.of(problem)
+        if not (self._owns_stage and self._stage.take(stage)):
+            self._clear()
+            self._owns_stage = self.graphs is not None and self._problem is not None
+            self._stage = stage.copied() if self._owns_stage else stage
+        self._problem = weakref.ref(problem)
+
+    def _clear(self) -> None:
+        vars(self).pop("work", None)
+        if self.graphs is not None:
+            self.graphs.clear()
+        self._weights.clear()
 
     def _fits(self, method: Method, slots: int) -> bool:
         work = vars(self).get("work")
@@ -90,11 +110,19 @@ class Stepper:
             self.step(problem, width)
 
     def step(self, problem: "Problem", width: int) -> None:
-        work, goal = self.work, problem.goal
+        work = self.work
+        read: Problem | Stage = problem
+        if self.graphs is not None and torch.cuda.is_current_stream_capturing():
+            read = self._stage
+            # A borrowed model runs on copies of its filters and buffers, which must last as the graph does.
+            modules = parts_of(problem.model.forward)[0]
+            self._weights.append(
+                [one for part in modules for one in (*part.parameters(False), *part.buffers(False))]
+            )
         source = work.sources[:width]
-        weights = goal.logit_weights(work.weights[:width], source)
-        logits, gradient = problem.model.gradient(work.point[:width], problem.batch_rows[source], weights)
-        work.step(goal.margins(logits, source), gradient)
+        weights = read.goal.logit_weights(work.weights[:width], source)
+        logits, gradient = read.model.gradient(work.point[:width], read.batch_rows[source], weights)
+        work.step(read.goal.margins(logits, source), gradient)
 
     def _padded(self, rows: int) -> int:
         """Keeps few significant bits, since the model's libraries plan anew for every batch size."""
@@ -102,20 +130,15 @@ class Stepper:
         return -(-rows // unit) * unit
 
 
-def _workspace(problem: "Problem", method: Method, slots: int) -> Workspace:
-    space, n = problem.space, problem.space.x.shape[1]
+def _workspace(stage: Stage, method: Method, slots: int) -> Workspace:
+    goal, x = stage.goal, stage.arrays["x"]
     work = Workspace(
-        x=space.x,
-        lower=space.lower,
-        upper=space.upper,
-        scale=space.scale,
-        noise=torch.randn(n + _NOISE_SPARE, generator=generator(problem.seed)).to(space.x),
-        rivals=problem.rivals.int(),
+        **stage.arrays,
         method=method,
-        margin_count=problem.goal.margin_count,
+        margin_count=goal.margin_count,
         lanes=2 * slots,
         slots=slots,
-        needs_all=problem.goal.needs_all,
+        needs_all=goal.needs_all,
     )
-    space.x.new_empty(_PASSING_ARRAYS * slots, n)  # Runs out of memory now, when the batch can still shrink.
+    x.new_empty(_PASSING_ARRAYS * slots, x.shape[1])  # Runs out of memory now, while the batch can shrink.
     return work
