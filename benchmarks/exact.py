@@ -130,6 +130,43 @@ def _search(program: _Program, norm: float, deadline: float) -> tuple[np.ndarray
     return shrunk.x, result.status == _OPTIMAL and shrunk.status in (_OPTIMAL, _INFEASIBLE)
 
 
+def _in_moves(
+    model: nn.Sequential, x: Tensor, mask: Tensor
+) -> tuple[list[Layer], np.ndarray, sparse.sparray]:
+    """The layers as a function of moves; each move's room; and (elements, moves) what each move does to x.
+
+    Each free element has a move up and a move down, both non-negative, which makes the norm linear.
+    """
+    (weight, bias), *rest = _layers(model)
+    clean, free = _array(x).ravel(), mask.expand_as(x).flatten().cpu().numpy()
+    rising, falling = np.flatnonzero(free & (clean < 1)), np.flatnonzero(free & (clean > 0))
+    unit = sparse.eye_array(len(clean), format="csc")
+    effects = sparse.hstack([unit[:, rising], -unit[:, falling]])
+    room = np.concatenate([1 - clean[rising], clean[falling]])
+    return [(weight @ effects, weight @ clean + bias), *rest], room, effects
+
+
+def _leads(model: nn.Sequential, x: Tensor, contrast: int | None) -> list[np.ndarray]:
+    """Ways to change the class, likeliest first. Each is rows of weights on the logits that must be >= 0."""
+    with torch.no_grad():
+        label, *rivals = model(x[None])[0].argsort(descending=True, stable=True).tolist()
+    classes = np.eye(len(rivals) + 1)
+    if contrast is None:
+        return [classes[[rival]] - classes[label] for rival in rivals]
+    return [classes[contrast] - classes]
+
+
+def is_robust(model: nn.Sequential, x: Tensor, mask: Tensor, radius: float) -> bool:
+    """Whether no move of up to `radius` in L-infinity changes the class: one plain `milp` for each rival."""
+    layers, room, _ = _in_moves(model, x, mask)
+    programs = (_encode(layers, room, lead, math.inf, radius) for lead in _leads(model, x, None))
+    results = (
+        milp(-one.margin, integrality=one.integral, bounds=Bounds(0, one.top), constraints=one.network)
+        for one in programs
+    )
+    return all(result.status == _INFEASIBLE for result in results)
+
+
 def optimum(
     model: nn.Sequential,
     x: Tensor,
@@ -148,33 +185,17 @@ def optimum(
     if norm not in (1, math.inf):
         raise ValueError(f"norm is {norm}, but only 1 and math.inf give a linear program")
     deadline = time.monotonic() + time_limit
-    (weight, bias), *rest = _layers(model)
-    clean, free = _array(x).ravel(), mask.expand_as(x).flatten().cpu().numpy()
-    # Each free element has a move up and a move down, both non-negative, which makes the norm linear.
-    rising, falling = np.flatnonzero(free & (clean < 1)), np.flatnonzero(free & (clean > 0))
-    elements = np.concatenate([rising, falling])
-    signs = np.repeat([1.0, -1.0], [len(rising), len(falling)])
-    room = np.concatenate([1 - clean[rising], clean[falling]])
-    layers = [(weight[:, elements] * signs, weight @ clean + bias), *rest]
-
-    with torch.no_grad():
-        label, *rivals = model(x[None])[0].argsort(descending=True, stable=True).tolist()
-    classes = np.eye(len(rivals) + 1)
-    if contrast is None:
-        leads = [classes[[rival]] - classes[label] for rival in rivals]
-    else:
-        leads = [classes[contrast] - classes]
-
+    (layers, room, effects), clean = _in_moves(model, x, mask), _array(x).ravel()
     epsilon, delta, proven = math.inf, np.zeros_like(clean), True
     radius = upper * UPPER_SLACK
-    for lead in leads:
+    for lead in _leads(model, x, contrast):
         while epsilon > 0:
             solution, in_time = _search(_encode(layers, room, lead, norm, radius), norm, deadline)
             proven &= in_time
             if solution is None:
                 break
             epsilon = max(float(solution[0]), 0.0)
-            delta = np.bincount(elements, signs * solution[1 : 1 + len(room)], minlength=len(clean))
+            delta = effects @ solution[1 : 1 + len(room)]
             radius = min(epsilon, radius) * (1 - RELATIVE_GAP)
             if norm == 1:  # already the optimum for this rival
                 break

@@ -17,6 +17,7 @@ class Status(IntEnum):
     NONFINITE = 3
     UNVERIFIED = 4
     ALREADY_CONTRAST = 5
+    CANNOT_FLIP = 6
 
     @property
     def message(self) -> str:
@@ -30,6 +31,7 @@ _MESSAGES = {
     Status.NONFINITE: "the model returned NaN or infinity, and no flip was found; check the bounds",
     Status.UNVERIFIED: "a flip did not hold on a fresh pass; the model's outputs vary between batches",
     Status.ALREADY_CONTRAST: "the contrast class is already the prediction",
+    Status.CANNOT_FLIP: "it is proved that no change within the mask and bounds flips the prediction",
 }
 
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from fastrob.model import Batch, Classifier, Space
 from fastrob.progress import progress
 from fastrob.solver.choice import solver_for
 from fastrob.solver.problem import open_problem
-from fastrob.solver.protocol import Jobs, Status
+from fastrob.solver.protocol import Jobs, Solved, Status
 from fastrob.solver.settings import SolverSettings, checked_solver
 
 MOST_WITNESS_BYTES = 2**34
@@ -33,6 +34,7 @@ class Robustness:
             output that has changed, or -1.
         status: values of `Status`.
         gradients: model gradients spent.
+        lower: with `certify`, a proved lower bound on the true minimum; inf where nothing can flip.
     """
 
     epsilon: Tensor
@@ -44,6 +46,7 @@ class Robustness:
     norm: float
     classifier: Classifier = field(kw_only=True)
     batch: Batch = field(kw_only=True)
+    lower: Tensor | None = field(default=None, kw_only=True)
 
     @property
     def solved(self) -> Tensor:
@@ -61,7 +64,8 @@ class Robustness:
         counts = Counter(self.status.flatten().tolist())
         statuses = "".join(f", {Status(code).name.lower()}={count}" for code, count in sorted(counts.items()))
         mean = self.epsilon[self.solved].mean()
-        return f"Robustness(norm={self.norm:g}, mean_solved_epsilon={mean:.4g}{statuses})"
+        lower = "" if self.lower is None else f", mean_solved_lower={self.lower[self.solved].mean():.4g}"
+        return f"Robustness(norm={self.norm:g}, mean_solved_epsilon={mean:.4g}{lower}{statuses})"
 
 
 def robustness(
@@ -75,6 +79,8 @@ def robustness(
     seed: int = 0,
     chunk_size: int | None = None,
     witnesses: bool = True,
+    certify: bool = False,
+    time_limit: float | None = None,
 ) -> Robustness:
     """Finds the smallest change to the masked features, within bounds, that flips each prediction.
 
@@ -89,8 +95,12 @@ def robustness(
         solver: `Search(effort)`, the default, or `BisectionPGD()`.
         chunk_size: rows per pass of the model; by default it suits the model and the device.
         witnesses: False drops each witness once verified, so that memory does not grow with the masks.
+        certify: also proves a lower bound, for a ReLU network. A proof may run into a nearer witness.
+        time_limit: seconds for the proof of each mask; 10 by default.
     """
     checked_solver(solver)
+    if time_limit is not None and not certify:
+        raise ValueError("time_limit is for proofs; pass certify=True, or leave it out")
     with open_problem(
         classifier, x, norm=norm, contrast=contrast, seed=seed, chunk_size=chunk_size
     ) as problem:
@@ -102,21 +112,38 @@ def robustness(
                 f"the witnesses of {len(source):,} masks would take more than the limit of "
                 f"{MOST_WITNESS_BYTES // 2**30} GiB; pass witnesses=False, or fewer masks at a time"
             )
+        if certify:
+            # Proofs are built on the solver, so they cannot be imported before it.
+            from fastrob.proofs.lower import lower_bounds, need_provable
+            from fastrob.proofs.prover import checked_time_limit
+
+            seconds = checked_time_limit(time_limit)
+            need_provable(problem)
         epsilon, reached = space.x.new_zeros(len(source)), label[source]
         status, gradients = torch.full_like(source, Status.ALREADY_CONTRAST), torch.zeros_like(source)
         adversarial = space.x.to(space.dtype)[source] if witnesses else None
-
         asked = (~problem.goal.met[source]).nonzero()[:, 0]
+
+        def keep(solved: Solved, only_nearer: bool = False) -> None:
+            rows = asked[solved.ids]
+            gradients[rows] += solved.gradients
+            if only_nearer and not (solved.epsilon < epsilon[rows]).all():
+                return
+            epsilon[rows], reached[rows], status[rows] = solved.epsilon, solved.reached, solved.status
+            if adversarial is not None:
+                adversarial[rows] = solved.witness.to(space.dtype)
+
+        jobs, lower = Jobs(source[asked], lambda ids: masks(asked[ids])), None
         with progress(len(asked), "robustness") as advance:
-            for solved in solver_for(problem, solver, graded=False).solve(
-                Jobs(source[asked], lambda ids: masks(asked[ids]))
-            ):
-                rows = asked[solved.ids]
-                epsilon[rows], reached[rows] = solved.epsilon, solved.reached
-                status[rows], gradients[rows] = solved.status, solved.gradients
-                if adversarial is not None:
-                    adversarial[rows] = solved.witness.to(space.dtype)
-                advance(len(rows))
+            for solved in solver_for(problem, solver, graded=False).solve(jobs):
+                keep(solved)
+                advance(len(solved.ids))
+        if certify:
+            lower = torch.zeros_like(epsilon)
+            lower[asked] = lower_bounds(
+                problem, jobs, epsilon[asked], seconds, partial(keep, only_nearer=True)
+            )
+            status[lower.isinf() & (status != Status.EMPTY_MASK)] = Status.CANNOT_FLIP
         return Robustness(
             epsilon.view(shape),
             None if adversarial is None else adversarial.view(*shape, *space.input_shape),
@@ -127,6 +154,7 @@ def robustness(
             problem.norm,
             classifier=classifier,
             batch=problem.batch,
+            lower=None if lower is None else lower.view(shape),
         )
 
 

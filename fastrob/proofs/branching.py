@@ -1,0 +1,78 @@
+"""Branch and bound: proves that a network's margins stay above zero throughout a region."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastrob.proofs.branches import Ascent
+from fastrob.proofs.network import Layer, outputs_at
+from fastrob.proofs.region import Region
+from fastrob.proofs.relaxation import Relaxation
+
+# Branches in a pass. Below the least, a pass costs no less, so they are split several times at once.
+_LEAST_BRANCHES, _MOST_BRANCHES = 32, 256
+# A proof is given up if it seems to need more splits in a row than this, or this many numbers in memory.
+_MOST_DEPTH, _MOST_WAITING = 64, 2**25
+# A ReLU that accounts for less than this share of what a bound lacks is not worth a split.
+_LEAST_SHARE = 1e-3
+_MOST_RETRIES = 6
+# Where every margin must fall, the highest begins with this lead in the logits of the blend.
+_FIRST_LEAD = 3.0
+
+
+@dataclass(frozen=True, eq=False)
+class Verdict:
+    proved: bool
+    move: Tensor | None = None  # where the margin is too low for a proof; None if the search gave up
+    margin: float = math.inf  # there
+
+
+def prove(layers: Sequence[Layer], region: Region, needs_all: bool, deadline: float) -> Verdict:
+    """That every output stays above zero, or with `needs_all` that one of them always does."""
+    try:
+        return _branch_and_bound(Relaxation(layers, region, deadline), needs_all)
+    except TimeoutError:
+        return Verdict(False)
+
+
+def _branch_and_bound(relaxation: Relaxation, needs_all: bool) -> Verdict:
+    blends = _open_blends(relaxation.low[relaxation.relus :], needs_all)
+    if not len(blends):
+        return Verdict(True)
+    ascent, rows = Ascent(relaxation, blends), min(_MOST_BRANCHES, relaxation.rows)
+    for roots in torch.arange(len(blends), device=blends.device).split(rows):
+        waiting = ascent.roots[roots]
+        while len(waiting):
+            (branches, bound, losses), waiting = ascent(waiting[-rows:]), waiting[:-rows]
+            # The worst go last, and so are taken up first: if there is a flip, it is likeliest there.
+            order = bound.value.argsort(descending=True)
+            if not len(left := order[~(bound.value[order] > 0)]):
+                continue
+            branches, losses, lacking = branches[left], losses[left], -bound.value[left]
+            outputs = outputs_at(relaxation.layers, bound.move[left])
+            margins = outputs.amax(1) if needs_all else outputs.amin(1)
+            if (margins <= bound.allowance[left]).any() or branches.retries.max() > _MOST_RETRIES:
+                return Verdict(False, bound.move[left[margins.argmin()]], float(margins.min()))
+            if _out_of_reach(lacking, losses) or waiting.sides.numel() > _MOST_WAITING:
+                return Verdict(False)
+            losses = losses.where(losses > _LEAST_SHARE * lacking[:, None], 0)
+            waiting += branches.split(losses, min(rows, _LEAST_BRANCHES) - len(waiting))
+    return Verdict(True)
+
+
+def _open_blends(low: Tensor, needs_all: bool) -> Tensor:
+    """(N, R) logits of the weights on the margins, for each sum of them that `low` (R,) leaves to prove."""
+    if needs_all:
+        return (_FIRST_LEAD * (low == low.max()).to(low))[None][: int(not (low > 0).any())]
+    rivals = low.argsort()
+    rivals = rivals[~(low[rivals] > 0)]
+    return low.new_full((len(rivals), len(low)), -math.inf).scatter_(1, rivals[:, None], 0)
+
+
+def _out_of_reach(lacking: Tensor, losses: Tensor) -> bool:
+    largest = losses.topk(min(_MOST_DEPTH, losses.shape[1])).values
+    too_deep = (losses.count_nonzero(1) > _MOST_DEPTH) & (largest.sum(1) < lacking)
+    return bool((too_deep | ~lacking.isfinite()).any())

@@ -1,0 +1,94 @@
+"""Lower bounds on epsilon: the largest radius that can be proved free of flips within a time limit."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fastrob.progress import progress
+from fastrob.proofs.affine import UnsupportedError
+from fastrob.proofs.prover import Prover
+from fastrob.solver import Jobs, Problem, Solved, Starts, solver_for
+
+# The search ends once the proved radius is within this factor of a flip, or of a radius that failed.
+_CLOSE = 1.005
+# No attempt gets more than this share of the time that is left, so that a smaller radius can still be tried.
+_TIME_SHARE = 2 / 3
+_LEAST_RADIUS, _MOST_RADIUS, _MOST_STEP = 1e-30, 1e30, 1e6
+
+
+@dataclass(frozen=True, eq=False)
+class Bracket:
+    lower: float
+    move: Tensor | None = None  # (n,) the shortest that stopped a proof, and so is near a flip or past one
+
+
+def need_provable(problem: Problem) -> None:
+    """Refuses a model that has no proofs, before any search has been paid for."""
+    candidates = (problem.goal.label >= 0) & problem.space.counted.any(1)
+    try:
+        for row in candidates.nonzero()[:1, 0].tolist():
+            Prover(problem, row, problem.space.counted[row])
+    except UnsupportedError as error:
+        raise UnsupportedError(f"this classifier cannot be certified: {error}; leave certify out") from None
+
+
+def lower_bounds(
+    problem: Problem, jobs: Jobs, upper: Tensor, seconds: float, nearer: Callable[[Solved], None]
+) -> Tensor:
+    """(J,) for jobs with witnesses at `upper`. Flips that proofs run into are refined for `nearer`."""
+    lower = torch.zeros_like(upper)
+    with progress(len(jobs), "certify") as advance:
+        for job, (row, epsilon) in enumerate(zip(jobs.source.tolist(), upper.tolist(), strict=True)):
+            ids = jobs.source.new_tensor([job])
+            mask = jobs.masks(ids)
+            if problem.goal.label[row] >= 0:
+                found = _bracket(problem, row, mask[0], epsilon, time.monotonic() + seconds)
+                lower[job] = found.lower
+                if found.move is not None:
+                    only = Jobs(jobs.source[ids], mask.__getitem__)
+                    (solved,) = solver_for(problem).solve(
+                        only, starts_at(problem, found.move[None], only.source)
+                    )
+                    nearer(replace(solved, ids=ids))
+            advance(1)
+    return lower
+
+
+def starts_at(problem: Problem, moves: Tensor, source: Tensor) -> Starts:
+    """At `moves` (k, n), each against the rival that is ahead there."""
+    points = problem.space.x[source] + moves * problem.space.scale
+    _, rival = problem.goal.decisive(problem.logits(points, source), source)
+    return Starts(rival.where(moves.any(1), -1), moves.__getitem__)
+
+
+def _bracket(problem: Problem, row: int, mask: Tensor, upper: float, deadline: float) -> Bracket:
+    """Bisects on a log scale. A witness is usually near the optimum, so steps down from it start small."""
+    if not (mask & problem.space.counted[row]).any():
+        return Bracket(math.inf)
+    prover, lower, move = Prover(problem, row, mask), 0.0, None
+
+    def holds(radius: float) -> tuple[bool, Tensor | None]:
+        now = time.monotonic()
+        verdict = prover.attempt(radius, now + _TIME_SHARE * (deadline - now))
+        return verdict.proved, verdict.move
+
+    if upper == math.inf:
+        proved, move = holds(math.inf)
+        if proved:
+            return Bracket(math.inf)
+    ceiling, step = min(upper, prover.reach, _MOST_RADIUS), _CLOSE
+    radius = ceiling / 2  # An easy one first, so that a time-out has something to show.
+    while lower * _CLOSE < ceiling * (1 - 1e-9) and radius > _LEAST_RADIUS and time.monotonic() < deadline:
+        proved, found = holds(radius)
+        if proved:
+            lower = radius
+        elif found is None:
+            ceiling, step = radius, min(max(step**2, 4), _MOST_STEP)
+        else:
+            ceiling, step, move = radius, min(step**3, _MOST_STEP), found
+        radius = max(ceiling / step, math.sqrt(lower * ceiling))
+    return Bracket(lower, move)
