@@ -56,6 +56,11 @@ class SufficientSet:
         names = self.explanation.batch.feature_names
         return [[names[row][i] for i in ids] for row, ids in enumerate(held)] if names else held
 
+    @property
+    def inches(self) -> tuple[float, float]:
+        """The width and height that `draw` needs."""
+        return self.explanation.inches
+
     def draw(self, axes: "Axes", row: int) -> None:
         """Draws one input with its set marked."""
         self.explanation.draw(axes, row)
