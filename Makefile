@@ -7,7 +7,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/fastrob demo --out fastrob-demo
 
 test: .venv/installed
-	.venv/bin/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .
