@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from fastrob.domains import image_classifier, tabular_classifier, text_classifier
     from fastrob.explainers import Explanation, explain
     from fastrob.model import Batch, Classifier, Shared
+    from fastrob.proofs import SufficientSet, sufficient_set
     from fastrob.solver import BisectionPGD, Robustness, Search, Status, robustness
     from fastrob.study import Report, compare, load_report
 
@@ -25,6 +26,7 @@ __all__ = [
     "Search",
     "Shared",
     "Status",
+    "SufficientSet",
     "compare",
     "evaluate",
     "explain",
@@ -32,11 +34,12 @@ __all__ = [
     "load_report",
     "localisation",
     "robustness",
+    "sufficient_set",
     "tabular_classifier",
     "text_classifier",
 ]
 
-_PACKAGES = ("model", "solver", "criteria", "explainers", "domains", "study")
+_PACKAGES = ("model", "solver", "criteria", "explainers", "domains", "study", "proofs")
 
 
 def __getattr__(name: str) -> Any:

@@ -187,6 +187,51 @@ def evaluate(
 
 
 @app.command()
+def sufficient(
+    context: Context,
+    model: o.Model,
+    data: o.Data,
+    radius: Annotated[float, Option(metavar="X", help="The largest change to the other features.")],
+    out: Annotated[Path, Option(metavar="DIR", help="For sets.npy, sets.csv and pictures/.")] = Path(
+        "fastrob-sufficient"
+    ),
+    time_limit: Annotated[
+        float | None, Option(metavar="SECONDS", help="For the proof of each input; 10 by default.")
+    ] = None,
+    contrast: o.Contrast = None,
+    threshold: o.Threshold = None,
+    tolerance: o.Tolerance = None,
+    multi_label: o.MultiLabel = None,
+    norm: o.Norm = "2",
+    budget: o.Budget = None,
+    pictures: Annotated[int, Option(metavar="N", min=0, help="Draw the first N inputs.")] = 20,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results in --out.")] = False,
+    limit: o.Limit = None,
+    patch: o.Patch = None,
+    column: o.Column = None,
+    second_column: o.SecondColumn = None,
+    perturb: o.Perturb = None,
+    similarity: o.Similarity = False,
+    truncate: o.Truncate = False,
+    encoding: o.Encoding = "utf-8",
+    decimal: o.Decimal = None,
+    seed: o.Seed = 0,
+    device: o.Device = None,
+    chunk_size: o.ChunkSize = None,
+    trust_remote_code: o.TrustRemoteCode = False,
+) -> None:
+    """Find few features that, held fixed, keep each prediction. A ReLU network gets a proof.
+
+    \b
+    fastrob sufficient --model net.py:load --data digits.npy --radius 0.05 --norm inf
+    """
+    from fastrob.cli.job import Job
+    from fastrob.cli.sufficient import find_sets
+
+    find_sets(Job.of(context.params), out, pictures, overwrite, radius, budget, time_limit)
+
+
+@app.command()
 def report(
     folder: Annotated[Path, Argument(metavar="DIR", help="The --out of 'compare' or 'evaluate'.")],
     form: Annotated[Format, Option("--format", help="Of the printed table.")] = Format.text,
