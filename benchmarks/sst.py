@@ -1,51 +1,81 @@
-"""The paper's comparison for text on DistilBERT SST-2, and the time to explain one sentence."""
+"""Greedy-AS and the baselines on DistilBERT SST-2 with replaced words, and the time for one sentence."""
 
+import argparse
 import time
 from pathlib import Path
 
+import torch
+import transformers
+
 import fastrob as fr
-from benchmarks import contest, record, verdict
-from benchmarks.yahoo import METHODS
+from benchmarks import record
+from benchmarks.verdict.reporting import direction, estimate
+from fastrob.criteria import HIGHER_IS_BETTER, ROBUSTNESS_CRITERIA
+from fastrob.explainers import METHODS
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SENTENCES = Path(__file__).with_name("reviews.txt")
+BASELINES = ["grad", "ig", "eg", "shap", "loo", "cfx", "anchor"]
 TIMED = "For all its fine cast and lovely scenery the film is slow and dull and by the end nearly unwatchable"
+OURS = "greedy-as"
+
+
+def timed(classifier: fr.Classifier) -> str:
+    passes: list[int] = []
+    classifier.network.register_forward_pre_hook(lambda _, args: passes.append(len(args[0])))
+    fr.explain(classifier, "warm up", "grad")
+    lines = []
+    for criterion in ROBUSTNESS_CRITERIA:
+        passes.clear()
+        wall, cpu = time.perf_counter(), time.process_time()
+        found = fr.explain(classifier, TIMED, criterion=criterion)
+        seconds = (f"{one:.1f}" for one in (time.perf_counter() - wall, time.process_time() - cpu))
+        lines.append([criterion, *seconds, sum(passes), f"{found.gradients:.0f}", ", ".join(found.top(3)[0])])
+    header = ["Greedy-AS for", "seconds", "CPU seconds", "sentences run", "gradients", "top words"]
+    return record.table(header, lines)
+
+
+def judged(classifier: fr.Classifier, texts: list[str], args: argparse.Namespace) -> str:
+    report = fr.compare(
+        classifier, texts, [OURS, *args.methods], criteria=ROBUSTNESS_CRITERIA, out=args.out, gallery=0
+    )
+    tables = []
+    for criterion, rows in report.per_input().groupby("criterion"):
+        auc = {name: torch.tensor(own["auc"].to_numpy()) for name, own in rows.groupby("method")}
+        sign = 1 if HIGHER_IS_BETTER[criterion] else -1
+        lines = [
+            [
+                METHODS[name].title,
+                estimate(auc[name]),
+                "" if name == OURS else estimate(sign * (auc[OURS] - auc[name]), decimals=2),
+            ]
+            for name in sorted(auc, key=lambda name: -sign * float(auc[name].mean()))
+        ]
+        tables.append(
+            f"**{direction(criterion)}**\n\n{record.table(['method', 'AUC', 'lead of Greedy-AS'], lines)}"
+        )
+    return "\n\n".join(tables)
 
 
 def main() -> None:
-    data = f"a text file with a sentence on each line, such as benchmarks/{SENTENCES.name}"
-    parser = contest.parser(__doc__, data, 100, METHODS)
+    parser = record.parser(__doc__)
+    parser.add_argument("data", type=Path, nargs="?", default=SENTENCES, help="a sentence on each line")
+    parser.add_argument("--methods", nargs="*", choices=BASELINES, default=BASELINES)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of the model")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--out", type=Path, help="a run folder, from which a stopped run resumes")
     parser.add_argument("--time-only", action="store_true", help="only time the 20-word sentence")
     args = parser.parse_args()
-    classifier = fr.text_classifier(MODEL, device=args.device)
-    source = contest.provenance(args, f"benchmarks/{args.data.name}")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL, dtype=args.dtype)
+    classifier = fr.text_classifier(model, MODEL, device=args.device)
+    source = record.provenance(args.device, {args.data: args.data.name, args.out: "RUN"})
     if args.time_only:
-        lines = []
-        for criterion in ("necessity", "sufficiency"):
-            start = time.perf_counter()
-            found = fr.explain(classifier, TIMED, criterion=criterion)
-            lines.append(
-                [
-                    criterion,
-                    f"{time.perf_counter() - start:.1f}",
-                    f"{found.gradients:,.0f}",
-                    ", ".join(found.top(3)[0]),
-                ]
-            )
-        table = record.table(["Greedy-AS for", "seconds", "gradients", "top words"], lines)
-        record.report(
-            "sst-time",
-            f'"{TIMED}" ({len(TIMED.split())} words). {source}\n\n{table}',
-            args.publish,
-        )
+        text = f'"{TIMED}" ({len(TIMED.split())} words). {source}\n\n{timed(classifier)}'
+        record.report("sst-time", text, args.publish)
         return
-    everything = [line for line in args.data.read_text("utf-8-sig").splitlines() if line.strip()]
-    texts = everything[: args.count]
-    methods = METHODS | {name: METHODS[name] | {"background": everything} for name in ("eg", "anchor")}
-    run = verdict.Run(classifier, texts)
-    tables = contest.judged(args, run, contest.entries(args, methods), "yahoo")
-    text = f"{len(texts)} sentences, L2. The paper's columns are for Yahoo! Answers. {source}\n\n{tables}"
-    record.report("sst", text, args.publish)
+    texts = [line for line in args.data.read_text("utf-8-sig").splitlines() if line.strip()]
+    text = f"{len(texts)} sentences of {args.data.name}, L2, with 95 % paired bootstrap intervals. {source}"
+    record.report("sst", f"{text}\n\n{judged(classifier, texts, args)}", args.publish)
 
 
 if __name__ == "__main__":

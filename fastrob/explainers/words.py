@@ -13,7 +13,7 @@ from fastrob.progress import progress
 from fastrob.solver import Problem, Search
 from fastrob.solver.discrete.sentences import Places, places_of
 from fastrob.solver.discrete.word_search import WordSearch
-from fastrob.solver.discrete.word_solver import checked_effort, places_in, search_of
+from fastrob.solver.discrete.word_solver import checked_effort, search_of
 
 _ROUNDS = 12
 
@@ -28,7 +28,8 @@ def greedy_as_on_words(problem: Problem, options: Options, chosen_share: float) 
     priority, moves = torch.zeros_like(gains), torch.zeros_like(space.x)
     with progress(len(space), "explain") as advance:
         for row in space.counted.any(1).nonzero()[:, 0].tolist():
-            words, search = places_in(space.counted[row]), search_of(problem, row)
+            search = search_of(problem, row)
+            words = search.words
             search.search(words, effort)
             chosen = [] if options.criterion == "sufficiency" else _flipping(search, words)
             if options.criterion != "necessity":

@@ -25,6 +25,8 @@ _CLEAR = 0.75
 _SAME_CLEARANCES, _SAME_SHARE = 8, 1e-2
 _RIVALS, _STRONG_RIVALS = 3, 2
 _KEPT_SUGGESTIONS = 64
+# Every other suggestion is among this many of the commonest words. A gradient underrates "not" and "never".
+_FUNCTION_WORDS = 300
 # Answers are remembered for this many inputs, the latest.
 REMEMBERED_INPUTS = 1024
 
@@ -145,8 +147,12 @@ class Sentences:
         expected = (pieces @ slope) @ self.draft.vectors.to(point).T  # (rivals, words, V)
         expected += margins[:, None, None] - pieces @ (slope * point).sum(2, keepdim=True)
         expected = expected.amax(0) if problem.goal.needs_all else expected.amin(0)
-        best = expected.topk(min(_KEPT_SUGGESTIONS, expected.shape[1]), largest=False)
-        return best.values.cpu(), best.indices.cpu()
+        common = expected[:, :_FUNCTION_WORDS]
+        count = min(_KEPT_SUGGESTIONS // 2, common.shape[1])
+        words = torch.stack(
+            [one.topk(count, largest=False).indices for one in (expected, common)], 2
+        ).flatten(1)
+        return expected.gather(1, words).cpu(), words.cpu()
 
     def _nearest(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The few margins that come nearest to deciding, and their rivals."""

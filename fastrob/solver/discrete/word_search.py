@@ -43,7 +43,7 @@ class Witness:
 
 class WordSearch:
     def __init__(self, sentences: Sentences, words: Places, seed: int) -> None:
-        self.sentences, self._seed = sentences, seed
+        self.sentences, self.words, self._seed = sentences, words, seed
         self._thinning = min(1.0, _FULL_WORDS / len(words))
         common = range(min(_COMMON, len(sentences.draft.vectors)))
         self._ordinary = random.Random(seed).sample(common, len(common))

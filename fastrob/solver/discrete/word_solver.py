@@ -22,7 +22,7 @@ _SALT_STRIDE = 2**32
 
 
 class WordSolver:
-    """Keeps one search for each input, so a job gains from every other of that input, and needs no start.
+    """Keeps one search for each input, so a job gains from every other of that input.
 
     With `graded`, epsilon is the norm of `Witness.cost`, which breaks the ties between whole counts.
     """
@@ -35,7 +35,7 @@ class WordSolver:
         space = self._problem.space
         block = min(REMEMBERED_INPUTS, max(1, _BLOCK_ELEMENTS // space.x.shape[1]))
         for ids in jobs.source.argsort(stable=True).split(block)[: len(jobs)]:
-            yield self._solved(jobs, ids)
+            yield self._solved(jobs, ids, starts is not None)
 
     def prices(
         self, jobs: Jobs, starts: Starts, steps: int, *, settle: bool = False, reach: float = 2
@@ -45,7 +45,7 @@ class WordSolver:
             "or give text_classifier perturb='embeddings'"
         )
 
-    def _solved(self, jobs: Jobs, ids: Tensor) -> Solved:
+    def _solved(self, jobs: Jobs, ids: Tensor, started: bool) -> Solved:
         problem, source = self._problem, jobs.source[ids]
         masks = jobs.masks(ids) & problem.space.counted[source]
         status = torch.full_like(ids, Status.NOT_FOUND).masked_fill_(~masks.any(1), Status.EMPTY_MASK)
@@ -59,6 +59,8 @@ class WordSolver:
         for job in asked:
             search = remembered(self._searches, rows[job], partial(search_of, problem, rows[job], salts[job]))
             before = search.sentences.gradients
+            if started:  # Starts stem from a search with no mask, which is remembered with all that it found.
+                search.search(search.words, self._effort)
             search.search(free[job], self._effort * min(efforts[job], _MOST_JOB_EFFORT))
             gradients[job] = search.sentences.gradients - before
         found: list[Witness | None] = [None] * len(ids)
