@@ -22,7 +22,12 @@ SETTINGS = {
     "table, leak": (partial(tables.credit, ("leak",)), tables.ARCHITECTURES),
     "table, interaction": (partial(tables.credit, ("first", "second")), tables.ARCHITECTURES),
 }
-_PAGE = """**How often the top feature is a planted cause.**
+_PAGE = """**How often the top feature is a planted cause, or in an image a pixel next to one.** A model knows a
+marker by its contrast with the pixels around it, so these are part of the cause.
+
+{near}
+
+**How often it is a planted feature itself.**
 
 {hits}
 
@@ -74,6 +79,7 @@ def markdown(results: dict[str, list[Scored]], count: int, split: str) -> str:
     ]
     kinds = {"images": images, "text": texts, "tables": tables}
     return _PAGE.format(
+        near=table(results, lambda one: one.near, ".0%"),
         hits=table(results, lambda one: {name: found.hit for name, found in one.found.items()}, ".0%"),
         precision=table(
             results, lambda one: {name: found.precision for name, found in one.found.items()}, ".0%"

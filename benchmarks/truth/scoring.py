@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import max_pool2d
 
 import fastrob as fr
 from benchmarks.truth.planting import Planted
@@ -21,6 +22,7 @@ FINDS = 0.5
 @dataclass(frozen=True)
 class Scored:
     found: dict[str, fr.Localisation]  # by method
+    near: dict[str, Tensor]  # (inputs,) whether the top feature is a cause, or a pixel next to one
     below_random: list[tuple[str, str]]  # methods that find the cause, and a criterion that puts them there
     agreement: dict[str, Tensor]  # by criterion, (inputs,) Kendall's tau with the order of DEPTHS
 
@@ -33,13 +35,15 @@ def scored(planted: Planted) -> Scored:
     }
     ours = {OURS: fr.explain(*given), OURS_FOR_SUFFICIENCY: fr.explain(*given, criterion="sufficiency")}
     found = {title: fr.localisation(*given, one, planted.causes) for title, one in (made | ours).items()}
-    finders = {title: one for title, one in made.items() if found[title].hit.float().mean() >= FINDS}
+    rim = max_pool2d(planted.causes.float(), 3, 1, 1) if planted.causes.ndim == 3 else planted.causes
+    near = {title: fr.localisation(*given, one, rim).hit for title, one in (made | ours).items()}
+    finders = {title: one for title, one in made.items() if near[title].float().mean() >= FINDS}
     below = []
     for title, criteria in zip(ours, (("necessity", "deletion"), ("sufficiency", "insertion")), strict=True):
         pairs = fr.compare(*given, finders | {title: ours[title]}, criteria=criteria, gallery=0).pairwise()
         lost = pairs[(pairs["first"] == "random") & pairs["distinct"]]
         below += zip(lost["second"], lost["criterion"], strict=True)
-    return Scored(found, below, _agreement(planted))
+    return Scored(found, near, below, _agreement(planted))
 
 
 def corrupted(causes: Tensor) -> list[Tensor]:
