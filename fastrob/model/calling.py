@@ -64,8 +64,9 @@ def fitted(
                 raise
             errors.append(error)
             continue
-        head = model.ending.head
-        scores = (outputs_of if head.separate else scores_of)(output, rows)
+        outputs = outputs_of(output, rows)
+        head = model.ending.head.as_declared(modules, outputs[0].numel())
+        scores = outputs if head.separate else scores_of(outputs, rows)
         ending = ending_of(call, scores, seen.trace, head)
         return replace(trial, ending=ending, rounding=max(map(rounding_of, (scores.dtype, trial.dtype))))
     if type(errors[0]) is not RuntimeError:

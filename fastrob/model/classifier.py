@@ -87,9 +87,7 @@ class Classifier:
         self.groups = None if groups is None else checked_groups(groups)
         self.scale = _checked_scale(1.0 if scale is None else scale)
         self.frozen = None if frozen is None else as_flags("frozen", frozen).clone()
-        self.threshold, self.tolerance, self.multi_label = checked_head(
-            model, threshold, tolerance, multi_label
-        )
+        self.threshold, self.tolerance, self.multi_label = checked_head(threshold, tolerance, multi_label)
         self.class_names = None if class_names is None else _checked_names(class_names)
 
     def __repr__(self) -> str:

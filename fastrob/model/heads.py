@@ -2,42 +2,26 @@
 
 import math
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastrob.checks import as_tensor
 from fastrob.model.batch import Batch
-from fastrob.model.modules import parts_of
 
 Level = float | Tensor | None
 
-MULTI_LABEL, REGRESSION = "multi_label_classification", "regression"
 
-
-def declared_head(model: Any) -> str | None:
-    """The `problem_type` of the outermost Hugging Face config in a model with several outputs."""
-    for module in parts_of(model)[0]:
-        config = getattr(module, "config", None)
-        if getattr(config, "problem_type", None) and getattr(config, "num_labels", 1) > 1:
-            return str(getattr(config, "problem_type", None))
-    return None
-
-
-def checked_head(
-    model: Any, threshold: Any, tolerance: Any, multi_label: Any
-) -> tuple[Level, Level, bool | None]:
-    """The arguments of a `Classifier`, with `multi_label` from the model's config if it is left open."""
+def checked_head(threshold: Any, tolerance: Any, multi_label: Any) -> tuple[Level, Level, bool | None]:
+    """The arguments of a `Classifier`."""
     if multi_label is not None and not isinstance(multi_label, bool | np.bool_):
         raise TypeError(
             f"multi_label must be True or False, not {reprlib.repr(multi_label)}; "
             "to ask about one label, give it to the call as contrast="
         )
-    if multi_label is None and tolerance is None and declared_head(model) == MULTI_LABEL:
-        multi_label = True
     head = Head(_levels("threshold", threshold), _levels("tolerance", tolerance), multi_label)
 
     def plain(levels: Tensor | None) -> Level:
@@ -81,13 +65,21 @@ class Head:
                 )
             return torch.atleast_1d(own).to(device)
 
-        head = cls(levels("threshold"), levels("tolerance"), classifier.multi_label)
-        if head.unstated and declared_head(classifier.model) == REGRESSION:
+        return cls(levels("threshold"), levels("tolerance"), classifier.multi_label)
+
+    def as_declared(self, modules: list[nn.Module], outputs: int) -> "Head":
+        """What the caller has left open, from the outermost Hugging Face config that has a `problem_type`."""
+        kinds = (getattr(getattr(one, "config", None), "problem_type", None) for one in modules)
+        declared = next(filter(None, kinds), None)
+        # One output has no rival, also where a wrapper has picked it from several.
+        if outputs == 1 or self.tolerance is not None or self.multi_label is not None:
+            return self
+        if declared == "regression":
             raise ValueError(
                 "the model's config says that it is a regression, so its outputs are not rival classes; "
                 "give a tolerance, the change in an output that counts as a flip"
             )
-        return head
+        return replace(self, multi_label=True) if declared == "multi_label_classification" else self
 
     @property
     def unstated(self) -> bool:

@@ -187,14 +187,17 @@ def test_a_goal_names_the_prediction(options, outputs, contrast, title):
 
 def configured(problem_type):
     net = linear(8, 3)
-    net.config = SimpleNamespace(problem_type=problem_type, num_labels=3)
+    net.config = SimpleNamespace(problem_type=problem_type)
     return net
 
 
 def test_a_config_says_that_labels_are_separate():
     net, x = configured("multi_label_classification"), rows()
     found = fr.robustness(fr.Classifier(lambda x: {"logits": net(x)}, bounds=None), x)
-    close(found.epsilon, (net(x).abs() / net.weight.norm(dim=1)).amin(1))
+    distances = net(x).abs() / net.weight.norm(dim=1)
+    close(found.epsilon, distances.amin(1))
+    picked = fr.Classifier(lambda x: net(x)[:, 1], bounds=None, threshold=0)
+    close(fr.robustness(picked, x).epsilon, distances[:, 1])
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -239,6 +239,13 @@ def test_twelve_bits_keep_every_level(bands, tmp_path):
         small(white=1023).encode(path)
 
 
+def test_sixteen_bit_tiffs_are_upright_and_positive(tmp_path):
+    levels = np.arange(40 * 60, dtype=np.uint16).reshape(40, 60)
+    for tags, expected in [({274: 6}, np.rot90(levels, -1)), ({262: 0}, 65535 - levels)]:
+        Image.fromarray(levels).save(tmp_path / "scan.tif", tiffinfo=tags)
+        assert np.abs(65535 * small().encode(tmp_path / "scan.tif").x[0, 0].numpy() - expected).max() < 0.01
+
+
 def test_twelve_bits_survive_every_resize(tmp_path):
     path, known = save_deep_png(tmp_path / "scan.png", np.arange(4096).reshape(64, 64, 1)), processors()
     made = [

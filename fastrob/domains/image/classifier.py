@@ -46,10 +46,8 @@ class ImageClassifier(Classifier):
         if patch is not None and segments is not None:
             raise ValueError("patch and segments each say what a feature is; give one of them")
         self._normalize, self._frame, self._mode = prepared.normalize, prepared.frame, prepared.mode
-        self.channels, self.white = (
-            len(self._normalize.gain),
-            whole_number("white", white, least=1, most=WHITE),
-        )
+        self.channels = len(self._normalize.gain)
+        self.white = whole_number("white", white, least=1, most=WHITE)
         self.patch = (1, 1) if patch is None else pair("patch", patch)
         self.segments = segments if segments is None or callable(segments) else _segment_map(segments)
         self.place(next(iter(weights_of(network, loose=False)), torch.empty(0)))

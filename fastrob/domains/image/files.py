@@ -19,6 +19,7 @@ MOST_PIXELS = 150_000_000
 # Resizing the short side multiplies the long one, so a sliver can take more memory than any photo.
 MOST_ASPECT = 200
 WHITE = 2**16 - 1
+_TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_PLANES = 258, 262, 284
 _LUMA = (0.299, 0.587, 0.114)
 # Pillow reads only the high byte of 16-bit colour. These layouts make it read the low one instead.
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -49,6 +50,8 @@ def open_image(source: Any, mode: str, white: int = WHITE) -> Picture:
             # Further frames of a camera's JPEG (MPO) are previews and depth maps.
             if getattr(image, "is_animated", False) and image.format != "MPO":
                 raise ImageError("has several frames; open it with PIL, seek to one, and pass that")
+            # Pillow scrambles a turned TIFF that it maps into memory, which it does only to a named file.
+            image.filename = ""
             return _converted(image, _low_bytes(source, image), mode, white)
     except Image.DecompressionBombError as error:
         raise ImageError(f"passes the limit of {MOST_PIXELS:,} pixels; shrink it first") from error
@@ -80,6 +83,9 @@ def _low_bytes(path: Any, image: Any) -> Any:
     """What Pillow leaves out of a file in 16-bit colour, upright; None for any other file."""
     from PIL import Image, ImageOps
 
+    tags = getattr(image, "tag_v2", {})
+    if tags.get(_TIFF_PLANES) == 2 and tags.get(_TIFF_BITS, ())[1:2] == (16,):
+        raise ImageError("has 16-bit colours in separate planes, which Pillow misreads; pass a tensor")
     arguments = [tile.args if isinstance(tile.args, tuple) else (tile.args,) for tile in image.tile]
     if not arguments or not all(one and str(one[0]) in _LOW_BYTES for one in arguments):
         return None
@@ -105,6 +111,8 @@ def _converted(stored: Any, low_bytes: Any, mode: str, white: int) -> Picture:
         return _in_8_bits(image, mode)
     if levels.max() > white:
         raise ImageError(f"has a level of {levels.max():.0f}, above white={white}")
+    if getattr(stored, "tag_v2", {}).get(_TIFF_PHOTOMETRIC) == 0:  # Pillow turns only 8-bit negatives round.
+        levels = white - levels
     if "transparency" in image.info:  # one level or colour that is clear
         opacity = (levels != image.info["transparency"]).any(2, keepdims=True)
     pixels = torch.from_numpy(levels / white * opacity + (np.float32(1) - opacity)).permute(2, 0, 1)

@@ -80,8 +80,6 @@ class HuggingFace:
         return _one_image(inputs["pixel_values"])
 
     def nearest(self) -> Frame:
-        if transform := getattr(self.processor, "val_transforms", None):  # It wraps one of timm's.
-            return Transform(transform).nearest()
         return HuggingFace(self.processor, {"resample": 0})
 
 
@@ -108,7 +106,9 @@ class Transform:
 
 
 def frame_of(processor: Any) -> Frame:
-    processor = getattr(processor, "image_processor", processor)
+    # Hugging Face wraps an image processor with a tokenizer, and a transform of timm's in an image processor.
+    for name in ("image_processor", "val_transforms"):
+        processor = getattr(processor, name, processor)
     if hasattr(processor, "preprocess") and hasattr(processor, "save_pretrained"):
         return HuggingFace(processor, {})
     if not callable(processor):
