@@ -77,17 +77,21 @@ def processor_classes(family: str) -> list[Any]:
 
 def transformers_processors() -> Cases:
     """Both backends of each, as they come and with each switch turned."""
+
+    def build(kind: Any, turned: dict[str, bool]) -> Case:
+        huge = (getattr(kind, "size", None) or {}).get("height", 0) > 8 * SIDE
+        return hugging_face(
+            Echo(), kind(**turned, **{"size": {"height": 4 * SIDE, "width": 3 * SIDE}} if huge else {})
+        )
+
     kinds = {
         one for family in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES for one in processor_classes(family)
     }
     for kind in sorted(kinds, key=lambda one: one.__name__):
-        yield kind.__name__, lambda kind=kind: hugging_face(Echo(), kind())
+        yield kind.__name__, partial(build, kind, {})
         for name in filter(partial(hasattr, kind), SWITCHES):
             turned = {name: not getattr(kind, name)}
-            yield (
-                f"{kind.__name__} {turned}",
-                lambda kind=kind, turned=turned: hugging_face(Echo(), kind(**turned)),
-            )
+            yield f"{kind.__name__} {turned}", partial(build, kind, turned)
 
 
 def transformers_models() -> Cases:

@@ -14,9 +14,11 @@ from fastrob.domains.image.classifier import ImageClassifier, image_classifier
 from fastrob.domains.image.folders import is_picture, pictures_below
 from fastrob.domains.table.classifier import TabularClassifier
 from fastrob.domains.text.classifier import TextClassifier, text_classifier
+from fastrob.domains.text.words import BETWEEN
 from fastrob.model import Classifier
 
 _NAMED_FILES = 3
+_FOR_TEXTS = ("column", "second_column", "perturb", "similarity")
 _NORMS = {"1": 1, "2": 2, "inf": math.inf}
 
 
@@ -50,6 +52,9 @@ class Job:
     limit: int | None
     patch: int | None
     column: str | None
+    second_column: str | None
+    perturb: str | None
+    similarity: bool
     truncate: bool
     encoding: str
     decimal: str | None
@@ -70,8 +75,8 @@ class Job:
         path, key = arrays.path_and_key(self.data)
         path.stat()
         is_sheet = path.suffix.lower() in sheets.SUFFIXES and not path.is_dir()
-        if self.column is not None and not is_sheet:
-            raise ValueError(f"--column is for a table of texts, and {path} is not one")
+        if not is_sheet:
+            self._refuse(_FOR_TEXTS, f"is for a table of texts, and {path} is not one")
         classifier, x, names = self._from_sheet(path) if is_sheet else self._from_pictures_or_array(path, key)
         question: dict[str, Any] = {"norm": norm, "seed": self.seed, "chunk_size": self.chunk_size}
         question["contrast"] = _class_of(self.contrast, classifier)
@@ -80,10 +85,7 @@ class Job:
     def _from_sheet(self, path: Path) -> tuple[Classifier, Any, Sequence[Any]]:
         classifier = self._own_classifier()
         if isinstance(classifier, TabularClassifier):
-            if self.column is not None:
-                raise ValueError(
-                    "--column picks a column of texts, but the model is tabular and knows its own"
-                )
+            self._refuse(_FOR_TEXTS, "picks a column of texts, but the model is tabular and knows its own")
             frame = read_frame(path, classifier, self.encoding, self.decimal)
             return classifier, frame, range(len(frame))
         if classifier is not None and (_takes_tensors(classifier) or isinstance(classifier, ImageClassifier)):
@@ -93,9 +95,20 @@ class Job:
             )
         if self.patch is not None:
             raise ValueError(f"--patch is for images, and {path} holds texts")
-        texts = sheets.read_texts(path, self.column, self.encoding)
-        classifier = classifier or text_classifier(self.model, truncate=self.truncate, **self._by_name())
-        return classifier, texts, texts
+        texts: Sequence[Any]
+        if self.second_column is None:
+            texts = names = sheets.read_texts(path, self.column, self.encoding)
+        else:
+            texts = sheets.read_pairs(path, self.column, self.second_column, self.encoding)
+            names = [BETWEEN.join(pair) for pair in texts]
+        classifier = classifier or text_classifier(
+            self.model,
+            perturb=self.perturb or "words",
+            similarity=self.similarity,
+            truncate=self.truncate,
+            **self._by_name(),
+        )
+        return classifier, texts, names
 
     def _from_pictures_or_array(self, path: Path, key: str | None) -> tuple[Classifier, Any, Sequence[Any]]:
         for name, default in (("truncate", False), ("encoding", "utf-8"), ("decimal", None)):
@@ -123,17 +136,18 @@ class Job:
     def _own_classifier(self) -> Classifier | None:
         if not code.is_code(self.model):
             return None
-        for name in ("patch", "truncate", "trust_remote_code"):
-            if getattr(self, name):
-                raise ValueError(
-                    f"--{name.replace('_', '-')} is for a named model; pass {name}= in {self.model}"
-                )
+        for name in ("patch", "perturb", "similarity", "truncate", "trust_remote_code"):
+            self._refuse([name], f"is for a named model; pass {name}= in {self.model}")
         classifier = models.from_function(self.model, models.chosen_device(self.device))
         for name, value in self._head().items():
             if getattr(classifier, name) is not None and getattr(classifier, name) is not value:
                 raise ValueError(f"--{name.replace('_', '-')} is given, but {self.model} sets {name} itself")
             setattr(classifier, name, value)
         return classifier
+
+    def _refuse(self, names: Sequence[str], why: str) -> None:
+        if given := [name for name in names if getattr(self, name)]:
+            raise ValueError(f"--{given[0].replace('_', '-')} {why}")
 
     def _head(self) -> dict[str, Any]:
         """Those of the options that say what a flip is, if they are given."""

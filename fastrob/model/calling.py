@@ -91,12 +91,12 @@ def _variants(model: Model, modules: list[nn.Module], weights: list[Tensor]) -> 
 
 
 def _batch_sizes(modules: list[nn.Module]) -> Iterator[tuple[int, int | None]]:
-    """The least and most rows of a pass: any number, else the size fixed by an export, else one."""
-    yield 1, None
+    """The least and most rows of a pass: the size fixed by an export, else any number, else one."""
     for graph in (one.graph for one in modules if isinstance(one, torch.fx.GraphModule)):
         example = next((node.meta.get("val") for node in graph.find_nodes(op="placeholder")), None)
         if isinstance(example, Tensor) and example.ndim and isinstance(example.shape[0], int):
             yield example.shape[0], example.shape[0]
+    yield 1, None
     yield 1, 1
 
 

@@ -22,12 +22,13 @@ def checked_head(threshold: Any, tolerance: Any, multi_label: Any) -> tuple[Leve
             f"multi_label must be True or False, not {reprlib.repr(multi_label)}; "
             "to ask about one label, give it to the call as contrast="
         )
+    multi_label = None if multi_label is None else bool(multi_label)
     head = Head(_levels("threshold", threshold), _levels("tolerance", tolerance), multi_label)
 
     def plain(levels: Tensor | None) -> Level:
         return levels if levels is None or levels.ndim else float(levels)
 
-    return plain(head.threshold), plain(head.tolerance), None if multi_label is None else bool(multi_label)
+    return plain(head.threshold), plain(head.tolerance), multi_label
 
 
 @dataclass(frozen=True, eq=False)

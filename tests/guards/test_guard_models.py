@@ -65,6 +65,7 @@ SAME_FUNCTION = {
     "fx": torch.fx.symbolic_trace,
     "export": lambda net: exported(net, 2, dynamic=True),
     "export at one row": lambda net: exported(net, 1),
+    "export at two rows": lambda net: exported(net, 2),
     "export at four rows": lambda net: exported(nn.Sequential(net, nn.Softmax(1)), 4),
     "exported program": lambda net: torch.export.export(net, (inputs(5),)),
     "compile": lambda net: torch.compile(net, backend="eager", fullgraph=True),

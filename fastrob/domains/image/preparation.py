@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fastrob.checks import as_tensor
 from fastrob.domains.image.files import ImageError, Picture
-from fastrob.domains.image.framing import Crop, Frame, frame_of
+from fastrob.domains.image.framing import Crop, Frame, Transform, frame_of
 from fastrob.model.calling import MISFITS
 from fastrob.model.flags import eagerly
 from fastrob.model.modules import borrowed, weights_of
@@ -182,7 +182,8 @@ def _tried(network: Any, processor: Frame) -> tuple["Image", Callable[[], Any] |
         except MISFITS as error:
             errors.append(error)
             continue
-        if not all(values.allclose(processor(picture), 0, 0, equal_nan=True) for _ in range(_REPEATS)):
+        repeats = range(_REPEATS if isinstance(processor, Transform) else 1)
+        if not all(values.allclose(processor(picture), 0, 0, equal_nan=True) for _ in repeats):
             raise ValueError("processor is random; give the transform for evaluation, not that for training")
         if _runs(network, run := _own_pass(network, processor, picture)):
             return picture, run
