@@ -18,6 +18,7 @@ from fastrob.model import Batch, Classifier
 from fastrob.model.modules import borrowed, is_sharded, weights_of
 from fastrob.progress import progress
 from fastrob.solver import Problem, open_problem
+from fastrob.solver.stepping import Stepper
 from fastrob.study.identity import digest
 from fastrob.study.inputs import Source, open_inputs, unsteady_data
 from fastrob.study.ranks import World
@@ -147,18 +148,19 @@ class Runner:
             return self.classifier.encode(self.source.take(sorted(rows.tolist())))
 
     def _map(self, work: Callable[[Part], T], indices: Collection[int], name: str) -> dict[int, T]:
-        results = {}
+        results, stepper = {}, None
         with progress(len(indices), name, "part", alone=False) as advance:
             for index, load in enumerate(self.source.parts(self.parts) if indices else ()):
                 if index in indices:
-                    with self._open(index, self.parts[index], load()) as part:
-                        results[index] = work(part)
+                    with self._open(index, self.parts[index], load(), stepper) as part:
+                        results[index], stepper = work(part), part.problem.stepper
                     advance(1)
         return results
 
     @contextmanager
-    def _open(self, index: int, rows: range, inputs: Any) -> Iterator[Part]:
-        question = dict(self.question)
+    def _open(self, index: int, rows: range, inputs: Any, stepper: Stepper | None = None) -> Iterator[Part]:
+        """With the `stepper` of an earlier part, a GPU replays the graphs that it has captured."""
+        question = dict(self.question, stepper=stepper)
         question["contrast"] = following("contrast", question["contrast"], rows, self.count, 1)
         # The first inputs keep the seed, so that a small run agrees with `explain` and `evaluate`.
         if place := rows.start // self.size:
