@@ -22,23 +22,7 @@ TASKS = {
     "language models": (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
 }
 SPECIAL = ["[CLS]", "[PAD]", "[SEP]", "[UNK]"]
-WORDS = [
-    "it",
-    "is",
-    "not",
-    "a",
-    "good",
-    "one",
-    ",",
-    "and",
-    "that",
-    "all",
-    "there",
-    "to",
-    "bad",
-    "film",
-    "very",
-]
+WORDS = ["it", "is", "not", "a", "good", "one", ",", "and", "that", "all", "to", "bad", "film", "very"]
 TEXTS = ["it is a very good film , and that is all", "not a good film", "it is [SEP] bad", "a [PAD] bad one"]
 SAME, NOT_BUILT = "gives the model's own outputs", "could not be built small, or fails without fastrob"
 # Every config names its sizes in its own way. A size is set wherever a config has it.

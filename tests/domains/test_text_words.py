@@ -178,6 +178,7 @@ def test_rankings_share_the_sentences_that_were_tried():
         (lambda: fr.robustness(bag(), "a", solver=fr.BisectionPGD()), "cannot replace words"),
         (lambda: fr.explain(bag(), "a", budget=100), "budget is not an option"),
         (lambda: fr.explain(bag(), "a film", estimator="dual"), "perturb='embeddings'"),
+        (lambda: fr.explain(bag(), "a " * 2001), "limited to 2,000"),
         (lambda: bag(perturb="letters"), "perturb"),
         (lambda: bag(replacements="good"), "list of words"),
         (lambda: bag(replacements=["very good"]), "single words"),

@@ -52,7 +52,7 @@ class Similarity(OnEmbeddings):
             ids = input_ids.gather(1, order).where(mask > 0, self.padding)
             moved = None if x is None else x.take_along_dim(order[..., None].to(x.device), 1)
             vectors.append(super().forward(moved, ids, mask))
-        return cosine_similarity(*vectors)[:, None]
+        return cosine_similarity(vectors[0], vectors[1])[:, None]
 
     def scores(self, tokens: dict[str, Tensor]) -> Tensor:
         if is_sentence_transformer(self.network):

@@ -197,9 +197,9 @@ class ApartReader:
         self.each, self.most_tokens = reader, reader.most_tokens
         self.words, self.pieces = reader.words, reader.pieces
 
-    def __call__(self, text: tuple[str, str]) -> Reading:
-        return joined(*map(self.each, text))
+    def __call__(self, text: Text) -> Reading:
+        return joined(*map(self.each, parts_of(text)))
 
-    def tokens(self, text: tuple[str, str]) -> tuple[Tokens, bool]:
-        (first, first_cut), (second, second_cut) = map(self.each.tokens, text)
+    def tokens(self, text: Text) -> tuple[Tokens, bool]:
+        (first, first_cut), (second, second_cut) = map(self.each.tokens, parts_of(text))
         return side_by_side(first, second), first_cut or second_cut

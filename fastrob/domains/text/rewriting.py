@@ -14,7 +14,7 @@ from fastrob.domains.text.words import Reading, Text, kind_of, parts_of, script_
 from fastrob.solver.discrete.sentences import Edit
 
 # Of each script. Tokenizers number their words from the commonest on, and the rare ones are mostly names.
-MOST_WORDS = 10_000
+_COMMONEST = 10_000
 MOST_REPLACEMENTS = 100_000
 
 Gaps = list[list[str]]  # for each text of a pair, what stands before, between and after its words
@@ -34,7 +34,7 @@ class Lexicon:
         for word in reader.words():
             if (
                 len(words := self._by_script[script_of(word[0]) if word[0].isalpha() else "LATIN"])
-                < MOST_WORDS
+                < _COMMONEST
             ):
                 words.append(word)
         if not self._by_script:

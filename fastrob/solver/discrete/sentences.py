@@ -19,6 +19,8 @@ Switch = tuple[int, int]  # a word's place in the text, and the number of its re
 Edit = tuple[Switch, ...]  # in the order of the places
 Places = frozenset[int]
 
+# Each word is tried in several sentences, so the work grows with the square of their number.
+MOST_WORDS = 2000
 # Between what the search demands and what verification does, as a share of the clearance.
 _CLEAR = 0.75
 # A text and its embeddings must give the same logits, within this many clearances and this share.
@@ -100,6 +102,8 @@ class Sentences:
         self.gradients = 0
         if not self._known.margins:
             self._check_text(row)
+            # The text itself never counts as flipped, however near a tie it is.
+            self._known.margins[()] = max(self.margins([()])[()], _CLEAR * self.clearance)
 
     def margins(self, edits: Iterable[Edit]) -> dict[Edit, float]:
         """inf where the model's output is not finite."""
@@ -187,6 +191,12 @@ class Sentences:
         return model.in_chunks(one_pass, torch.arange(len(edits)), rows)[0]
 
     def _check_text(self, row: int) -> None:
+        if (words := int(self._problem.space.counted[row].sum())) > MOST_WORDS:
+            raise InputError(
+                row,
+                f"has {words:,} words, and replacing them is limited to {MOST_WORDS:,}; "
+                "split it, or give text_classifier perturb='embeddings'",
+            )
         clean = self._problem.clean[self._source]
         allowed = _SAME_CLEARANCES * self.clearance + _SAME_SHARE * clean.nan_to_num(0, 0, 0).abs().max()
         if ((self._logits([()]) - clean).abs() > allowed).any():

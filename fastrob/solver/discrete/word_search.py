@@ -4,9 +4,9 @@ Each word first tries a few replacements alone. If none flips, the best edit gro
 Every sentence tried counts for each later mask that allows it.
 """
 
+import heapq
 import math
 import random
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -50,13 +50,14 @@ class WordSearch:
         self._strong = sentences.strong_words(self._scrambled(words, _SCRAMBLED))
         self._effort = 1.0
         self._tried: dict[Edit, float] = {}
-        self._lowest: dict[Places, tuple[float, Edit]] = {}
-        self._drops: Counter[int] = Counter()  # the most that each replacement has lowered a margin by
+        self._lowest: dict[Places, tuple[float, Edit]] = {}  # the best edit of each set of words
+        self._drops: dict[int, float] = {}  # the most that each replacement has lowered a margin by
         self._witnesses: dict[Edit, Witness] = {}
         self._done: dict[tuple[str, object], float] = {}  # the effort at which each step has been taken
         self.clean = self._try([()])[()]
 
     def search(self, free: Places, effort: float) -> None:
+        """Tries edits of the words in `free`. `best` then gives the answer."""
         self._effort = effort
         if not self._is_new("search", free):
             return
@@ -81,23 +82,23 @@ class WordSearch:
         self._cut_down(min(flipping)[2])
         return min(one for edit, one in self._witnesses.items() if places_of(edit) <= free)
 
-    def lowest(self, place: int) -> float:
+    def _lowest_alone(self, place: int) -> float:
         """The lowest margin that this word has reached alone."""
         return self._lowest.get(frozenset([place]), (math.inf,))[0]
 
     def gain(self, place: int) -> float:
         """What replacing this word takes from the margin: alone, as the mean of what the best replacement
         and an ordinary one take, or else as part of a witness. It is 0 within numeric noise."""
-        alone = self.clean - (self.lowest(place) + min(self.clean, self.typical(place))) / 2
+        alone = self.clean - (self._lowest_alone(place) + min(self.clean, self._typical(place))) / 2
         together = [
-            self._tried[without(edit, place)] / len(edit)
+            min(self.clean, self._tried[without(edit, place)]) / len(edit)
             for edit in self._witnesses
             if len(edit) > 1 and place in places_of(edit)
         ]
         gain = max([alone, *together])
         return gain if gain > self.sentences.clearance else 0.0
 
-    def typical(self, place: int) -> float:
+    def _typical(self, place: int) -> float:
         """The mean margin with an ordinary word in this place."""
         edits = [((place, word),) for word in self._ordinary[: self._count(_ORDINARY, self._thinning)]]
         margins = [one for one in self._try(edits).values() if one < math.inf]
@@ -127,7 +128,7 @@ class WordSearch:
     def _extend(self, edit: Edit, free: Places) -> None:
         """Adds the switches that did most alone, and those that the gradient at `edit` suggests."""
         others, count = sorted(free - places_of(edit)), self._count(_EXTENSIONS)
-        alone = [self._best_switch(place) for place in sorted(others, key=self.lowest)[:count]]
+        alone = [self._best_switch(place) for place in sorted(others, key=self._lowest_alone)[:count]]
         suggested = sorted(
             (margin, place, word)
             for place in others
@@ -137,7 +138,7 @@ class WordSearch:
 
     def _scatter(self, free: Places) -> None:
         """Replaces many words at once, which finds those that only matter together."""
-        places = sorted(free, key=lambda place: (self.lowest(place), place))
+        places = sorted(free, key=lambda place: (self._lowest_alone(place), place))
         sizes = range(1, len(places).bit_length() + 1)
         edits = [tuple(sorted(map(self._best_switch, places[: 2**size]))) for size in sizes]
         if min(self._try(edits).values()) < 0:
@@ -182,7 +183,7 @@ class WordSearch:
         return words or [draw.choice(self._ordinary) for _ in range(count)]
 
     def _proven(self, count: int) -> list[int]:
-        return [word for word, _ in self._drops.most_common(count)]
+        return heapq.nlargest(count, self._drops, key=self._drops.__getitem__)
 
     def _vary(self, edit: Edit, words: dict[int, list[int]]) -> None:
         self._try(switched(edit, place, word) for place, some in words.items() for word in some)
@@ -194,7 +195,7 @@ class WordSearch:
             self._lowest[places] = min(self._lowest.get(places, (margin, edit)), (margin, edit))
             if len(edit) == 1:
                 word = edit[0][1]
-                self._drops[word] = max(self._drops[word], self.clean - margin)  # type: ignore[assignment]
+                self._drops[word] = max(self._drops.get(word, 0), self.clean - margin)
         return margins
 
     def _count(self, base: float, share: float = 1.0) -> int:
