@@ -71,16 +71,21 @@ class Ascent:
         self.roots = Branches(zero.expand(knobs.shape), knobs, blend, zero.expand(len(blend)))
         # A multiplier of 1 gives a ReLU as much say in the bound as the mean one in doubt has.
         widths, in_doubt = (root.high - root.low).clamp(min=_TINY), root.gap > 0
-        say = relaxation.bound(blend[:1].softmax(1), root).costs.abs() * widths * in_doubt
-        self._unit = (say.sum() / in_doubt.sum().clamp(min=1) / widths).where(in_doubt, 0)
+        say = relaxation.bound(blend[-1:].softmax(1), root).costs.abs() * widths * in_doubt
+        mean_say = say.sum() / in_doubt.sum().clamp(min=1)
+        self._unit = (mean_say.where(mean_say > 0, 1) / widths).where(in_doubt, 0)
+
+    def lines(self, branches: Branches) -> Lines:
+        """With a multiplier of 1 on each ReLU that is held."""
+        sides, root = branches.sides, self._root
+        lines = Lines.over(root.low.where(sides <= 0, 0), root.high.where(sides >= 0, 0))
+        return replace(lines, push=-sides * self._unit)
 
     def __call__(self, branches: Branches) -> tuple[Branches, Bound, Tensor]:
         """The branches with better knobs, their best bounds, and (N, H) what each ReLU's relaxation loses."""
-        sides, knobs, blend = branches.sides, branches.knobs, branches.blend
-        lines = Lines.over(self._root.low.where(sides <= 0, 0), self._root.high.where(sides >= 0, 0))
-        in_doubt = (lines.gap > 0).to(knobs.dtype)
-        settled, push = lines.above * (1 - in_doubt), -sides * self._unit
-        ceiling = torch.ones_like(knobs).masked_fill_(sides != 0, math.inf)
+        lines, knobs, blend = self.lines(branches), branches.knobs, branches.blend
+        in_doubt, held = (lines.gap > 0).to(knobs.dtype), branches.sides.abs().to(knobs.dtype)
+        settled, push, ceiling = lines.above * (1 - in_doubt), lines.push, 1 / (1 - held)
         rate = _RATE * 0.5 ** branches.retries[:, None].to(knobs.dtype)
         squares, costs = torch.zeros_like(knobs), torch.zeros_like(knobs)
         best = knobs.new_full((len(knobs),), -math.inf)
@@ -94,7 +99,8 @@ class Ascent:
             gradient = inputs * torch.addcmul(push, bound.costs.relu(), in_doubt)
             squares.lerp_(gradient.square(), 1 - _MEMORY)
             direction = gradient / (squares / (1 - _MEMORY**step)).sqrt_().clamp_(min=_TINY)
-            knobs = torch.addcmul(knobs, rate, direction).relu_().minimum(ceiling)
+            # A slope stays within 1. A multiplier may have far to go, so its steps grow with it.
+            knobs = torch.addcmul(knobs, rate * (1 + held * knobs), direction).relu_().minimum(ceiling)
             blend = blend + _BLEND_RATE * rate * _towards_highest(margins, weights)
             costs += (-bound.costs).maximum(_LOWER_LINE_SHARE * bound.costs)
             rate = rate * _DECAY

@@ -82,6 +82,8 @@ def _bracket(problem: Problem, row: int, mask: Tensor, upper: float, deadline: f
             return Bracket(math.inf)
     ceiling, step = min(upper, prover.reach, _MOST_RADIUS), _CLOSE
     radius = ceiling / 2  # An easy one first, so that a time-out has something to show.
+    if upper == math.inf:  # With no witness to go by, the optimum may be of any size.
+        radius, step = min(radius, 1), _MOST_STEP
     while lower * _CLOSE < ceiling * (1 - 1e-9) and radius > _LEAST_RADIUS and time.monotonic() < deadline:
         proved, found = holds(radius)
         if proved:

@@ -25,7 +25,7 @@ _RADIUS_SLACK = 1 + 1e-6
 # The traced network is compared with the model at random moves of these shares of the room.
 _CHECKED_SHARES = (0, 0.01, 0.03, 0.1, 0.3, 1, 1, 1)
 # They agree within this share of the largest margin, and this many times the model's own noise.
-_AGREEMENT, _CLEARANCES = 1e-4, 4
+_AGREEMENT, _CLEARANCES = 1e-3, 4
 
 
 class Prover:

@@ -31,7 +31,8 @@ def traced(function: Callable[[Tensor], Tensor], at: Tensor, meaning: Affine) ->
     """What `function` makes of `at`, which stands for `meaning`; and the epsilon of its coarsest type."""
     # Through autograd, whatever an unseen operation makes of the input is told from a constant.
     with eagerly(), torch.enable_grad():
-        at, tracer = at.detach().requires_grad_().clone(), _Tracer()
+        tracer = _Tracer(leaf := at.detach().requires_grad_())
+        at = leaf.clone()
         tracer.note(at, meaning)
         with tracer:
             result = function(at)
@@ -41,8 +42,8 @@ def traced(function: Callable[[Tensor], Tensor], at: Tensor, meaning: Affine) ->
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self) -> None:
-        self.rounding = 0.0
+    def __init__(self, leaf: Tensor) -> None:
+        self._leaf, self.rounding = leaf, 0.0
         # By the address of their memory, and then by id. They are kept alive, so that neither is reused.
         self._meanings: dict[int, dict[int, Affine]] = {}
         self._kept: list[Tensor] = []
@@ -64,7 +65,7 @@ class _Tracer(TorchFunctionMode):
         if not isinstance(value, Tensor):
             return value
         aliases = self._meanings.get(_address(value))
-        if aliases is None and value.grad_fn is None:
+        if aliases is None and not _descends(value, self._leaf):
             return value
         if aliases is None or id(value) not in aliases:
             raise UnsupportedError(f"the model uses {_UNSEEN}")
@@ -77,8 +78,7 @@ class _Tracer(TorchFunctionMode):
         meant, meant_by_name = self.meaning(args), {key: self.meaning(one) for key, one in kwargs.items()}
         read = meant[:1] if name in _IMITATING else (meant, list(meant_by_name.values()))
         if not any(_within(read, Affine)):
-            with torch.no_grad():
-                return func(*args, **kwargs)
+            return func(*args, **kwargs)
         result = func(*args, **kwargs)
         try:
             self._apply(func, name, result, args, meant, meant_by_name)
@@ -108,6 +108,13 @@ class _Tracer(TorchFunctionMode):
 def _address(tensor: Tensor) -> int:
     """0 stands for no tensor that is followed, since none of those is empty or sparse."""
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
+def _descends(tensor: Tensor, leaf: Tensor) -> bool:
+    nodes = [] if tensor.grad_fn is None else [tensor.grad_fn]
+    for node in nodes:
+        nodes += {one for one, _ in node.next_functions if one is not None}.difference(nodes)
+    return any(getattr(node, "variable", None) is leaf for node in nodes)
 
 
 def _within(value: Any, kind: type) -> Iterator[Any]:
