@@ -31,12 +31,22 @@ class Verdict:
     margin: float = math.inf  # there
 
 
-def prove(layers: Sequence[Layer], region: Region, needs_all: bool, deadline: float) -> Verdict:
-    """That every output stays above zero, or with `needs_all` that one of them always does."""
+def prove(layers: Sequence[Layer], region: Region, needs_all: bool, deadline: float, quick: bool) -> Verdict:
+    """That every output stays above zero, or with `needs_all` that one of them always does.
+
+    A `quick` attempt takes one backward pass for each output, and does not branch.
+    """
     try:
-        return _branch_and_bound(Relaxation(layers, region, deadline), needs_all)
+        relaxation = Relaxation(layers, region, deadline, quick)
+        return (_bound_once if quick else _branch_and_bound)(relaxation, needs_all)
     except TimeoutError:
         return Verdict(False)
+
+
+def _bound_once(relaxation: Relaxation, needs_all: bool) -> Verdict:
+    blends, lines = _open_blends(relaxation.low[relaxation.relus :], needs_all), relaxation.lines_below(-1)
+    parts = blends.flip(0).softmax(1).split(relaxation.rows)[: len(blends)]
+    return Verdict(all((relaxation.bound(weights, lines).value > 0).all() for weights in parts))
 
 
 def _branch_and_bound(relaxation: Relaxation, needs_all: bool) -> Verdict:

@@ -4,17 +4,21 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fastrob.progress import progress
 from fastrob.proofs.affine import UnsupportedError
+from fastrob.proofs.branching import Verdict
 from fastrob.proofs.prover import Prover
 from fastrob.solver import Jobs, Problem, Solved, Starts, solver_for
 
 # The search ends once the proved radius is within this factor of a flip, or of a radius that failed.
-_CLOSE = 1.005
+_CLOSE, _ROUGHLY = 1.005, 2
+# Branching is expected to close the gap where quick bounds prove this share of the witness's norm.
+_IN_REACH = 0.2
 # No attempt gets more than this share of the time that is left, so that a smaller radius can still be tried.
 _TIME_SHARE = 2 / 3
 _LEAST_RADIUS, _MOST_RADIUS, _MOST_STEP = 1e-30, 1e30, 1e6
@@ -66,31 +70,41 @@ def starts_at(problem: Problem, moves: Tensor, source: Tensor) -> Starts:
 
 
 def _bracket(problem: Problem, row: int, mask: Tensor, upper: float, deadline: float) -> Bracket:
-    """Bisects on a log scale. A witness is usually near the optimum, so steps down from it start small."""
     if not (mask & problem.space.counted[row]).any():
         return Bracket(math.inf)
-    prover, lower, move = Prover(problem, row, mask), 0.0, None
+    prover = Prover(problem, row, mask)
 
-    def holds(radius: float) -> tuple[bool, Tensor | None]:
+    def attempt(radius: float, quick: bool = False) -> Verdict:
         now = time.monotonic()
-        verdict = prover.attempt(radius, now + _TIME_SHARE * (deadline - now))
-        return verdict.proved, verdict.move
+        return prover.attempt(radius, now + _TIME_SHARE * (deadline - now), quick)
 
+    # Quick bounds come first, so that a time-out has something to show.
+    ceiling = min(upper, prover.reach, _MOST_RADIUS)
+    found = _bisected(partial(attempt, quick=True), Bracket(0), ceiling, 2, _ROUGHLY, deadline)
     if upper == math.inf:
-        proved, move = holds(math.inf)
-        if proved:
+        if (verdict := attempt(math.inf)).proved:
             return Bracket(math.inf)
-    ceiling, step = min(upper, prover.reach, _MOST_RADIUS), _CLOSE
-    radius = ceiling / 2  # An easy one first, so that a time-out has something to show.
-    if upper == math.inf:  # With no witness to go by, the optimum may be of any size.
-        radius, step = min(radius, 1), _MOST_STEP
-    while lower * _CLOSE < ceiling * (1 - 1e-9) and radius > _LEAST_RADIUS and time.monotonic() < deadline:
-        proved, found = holds(radius)
-        if proved:
-            lower = radius
-        elif found is None:
-            ceiling, step = radius, min(max(step**2, 4), _MOST_STEP)
+        found = replace(found, move=verdict.move)
+    # A witness is usually near the optimum. If the bounds are too, one attempt just below it closes the gap.
+    step = _CLOSE if found.lower > _IN_REACH * upper else _MOST_STEP
+    return _bisected(attempt, found, ceiling, step, _CLOSE, deadline)
+
+
+def _bisected(
+    attempt: Callable[[float], Verdict],
+    found: Bracket,
+    ceiling: float,
+    step: float,
+    factor: float,
+    deadline: float,
+) -> Bracket:
+    """Goes down from the ceiling by growing steps, and then bisects on a log scale, to within `factor`."""
+    while found.lower < ceiling / factor and ceiling > _LEAST_RADIUS and time.monotonic() < deadline:
+        radius = max(ceiling / step, math.sqrt(found.lower * ceiling))
+        if (verdict := attempt(radius)).proved:
+            found = replace(found, lower=radius)
+        elif verdict.move is None:
+            ceiling, step = radius, min(max(step**2, 2), _MOST_STEP)
         else:
-            ceiling, step, move = radius, min(step**3, _MOST_STEP), found
-        radius = max(ceiling / step, math.sqrt(lower * ceiling))
-    return Bracket(lower, move)
+            ceiling, step, found = radius, min(step**3, _MOST_STEP), replace(found, move=verdict.move)
+    return found

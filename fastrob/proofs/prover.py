@@ -57,10 +57,10 @@ class Prover:
         """The norm of the longest move within bounds."""
         return float(vector_norm(self._high.maximum(-self._low), self._problem.norm))
 
-    def attempt(self, radius: float, deadline: float) -> Verdict:
+    def attempt(self, radius: float, deadline: float, quick: bool = False) -> Verdict:
         """For moves up to `radius`, which may be inf. A verdict's move is over all elements, (n,)."""
         region = Region.within(self._low, self._high, self._problem.norm, radius * _RADIUS_SLACK)
-        verdict = prove(self._layers, region, self._problem.goal.needs_all, deadline)
+        verdict = prove(self._layers, region, self._problem.goal.needs_all, deadline, quick)
         if verdict.move is None:
             return verdict
         return replace(verdict, move=self._placed(verdict.move, 1).to(self._problem.space.x.dtype))

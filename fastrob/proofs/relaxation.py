@@ -13,12 +13,12 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from fastrob.proofs.network import Layer
+from fastrob.proofs.network import DenseLayer, Layer
 from fastrob.proofs.region import Region
 
 # Numbers that a forward pass may hold for the slopes of all neurons. Beyond it, it carries only intervals.
 _MOST_SLOPES = 2**25
-# A backward pass costs a row for each side of each neuron, so it is spent where few are in doubt.
+# A backward pass costs a row for each side of each neuron, so in a large network only narrow layers get one.
 _MOST_REFINED = 512
 _PASS_ELEMENTS = 2**20
 
@@ -56,15 +56,15 @@ class Bound:
 class Relaxation:
     """A network over one region. The neurons of all layers lie along one axis, with the outputs last."""
 
-    def __init__(self, layers: Sequence[Layer], region: Region, deadline: float) -> None:
-        """Raises TimeoutError if `time.monotonic()` passes the deadline."""
+    def __init__(self, layers: Sequence[Layer], region: Region, deadline: float, quick: bool = False) -> None:
+        """With `quick`, large layers get plain intervals. Past the deadline, TimeoutError is raised."""
         self.layers, self.region, self.deadline = layers, region, deadline
         self.spans = [slice(*ends) for ends in pairwise(accumulate(map(len, layers), initial=0))]
         self.relus = self.spans[-1].start
         self.rows = max(1, _PASS_ELEMENTS // (self.spans[-1].stop + len(region.low)))  # that fill a pass
         self.bias = torch.cat([layer.bias for layer in layers])
         self.low, self.high, self.error = (torch.zeros_like(self.bias) for _ in range(3))
-        self._find_ranges()
+        self._find_ranges(quick)
 
     def _check_time(self) -> None:
         if time.monotonic() > self.deadline:
@@ -109,11 +109,12 @@ class Relaxation:
                 values.append(torch.addcmul(heights[:, span], bound.slopes[:, span], inputs[-1]))
         return torch.cat(inputs, 1)[:, : self.relus], inputs[-1]
 
-    def _find_ranges(self) -> None:
+    def _find_ranges(self, quick: bool) -> None:
         """Forwards, a neuron is `centre + move @ slopes`, give or take a spread. So is its plain interval."""
         region, free = self.region, len(self.region.low)
         middles, halves, sizes = [region.middle], [region.half], [region.high.maximum(-region.low)]
-        linear = free * (free + len(self.bias)) <= _MOST_SLOPES
+        linear = not quick and free * (free + len(self.bias)) <= _MOST_SLOPES
+        small = True  # whether every layer so far is
         # Row 0 of each is the centre, and the others are the slopes.
         forms = [torch.eye(free + 1, dtype=self.bias.dtype, device=self.bias.device)[:, 1:]] if linear else []
         spreads = [torch.zeros_like(region.half)]
@@ -129,7 +130,9 @@ class Relaxation:
                 self._narrow_by_form(span, form, spread)
             if span.stop > self.relus:
                 return
-            if layer.sources != [0] or not linear:
+            small &= isinstance(layer, DenseLayer)
+            is_exact = linear and layer.sources == [0]
+            if not is_exact and (small or (not quick and len(layer) <= _MOST_REFINED)):
                 self._narrow_backwards(depth)
             low, high = self.low[span], self.high[span]
             middles.append((high.relu() + low.relu()) / 2)
@@ -151,7 +154,7 @@ class Relaxation:
     def _narrow_backwards(self, depth: int) -> None:
         span = self.spans[depth]
         in_doubt = ((self.low[span] < 0) & (self.high[span] > 0)).nonzero()[:, 0]
-        if not 0 < len(in_doubt) <= _MOST_REFINED:
+        if not len(in_doubt):
             return
         lines = self.lines_below(depth)
         for some in in_doubt.split(self.rows):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastrob.proofs.affine import Affine, Source, UnsupportedError, combined
+from fastrob.proofs.affine import Affine, UnsupportedError, combined
 
 # A square root, a division and a few products and sums, in whichever order a kernel takes them.
 _NORMALISATION_ROUNDINGS = 8
@@ -257,8 +257,6 @@ def _adaptive_max_pool(call: Call, x: Affine, output_size: Any, return_indices: 
 
 def _pooled(x: Affine, axis: int, windows: Tensor) -> Affine:
     """The maxima along one axis, by rounds of pairs. `windows` (outputs, length) is 1 inside each window."""
-    if isinstance(x, Source) and x.before is not None:  # The same function, with fewer ReLUs to relax.
-        return _pooled(x.before, axis, windows).relu()
     inside, places = windows.topk(int(windows.sum(1).max()))
     places, axis = places.where(inside > 0, places[:, :1]), axis % len(x.shape)
     x = x.through(lambda one: one.index_select(axis, places.flatten()).unflatten(axis, places.shape))
