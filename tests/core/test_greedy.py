@@ -23,7 +23,7 @@ def banzhaf_values(model, x, criterion):
 
 @pytest.mark.parametrize("criterion", ["necessity", "sufficiency"])
 def test_the_regression_gives_banzhaf_values(device, criterion):
-    model, x = linear(7, 2, seed=3).to(device), torch.rand(1, 7, generator=seeded(0)).to(device)
+    model, x = linear(7, 2, seed=0).to(device), torch.rand(1, 7, generator=seeded(0)).to(device)
     classifier, exact = fr.Classifier(model, bounds=(0, 1)), banzhaf_values(model, x[0].cpu(), criterion)
     enumerated = fr.explain(classifier, x, "banzhaf", criterion=criterion).scores[0].cpu().double()
     torch.testing.assert_close(enumerated, exact, atol=2e-3 * float(exact.max()), rtol=0)
