@@ -7,11 +7,13 @@ from fastrob.criteria.maps import is_grid
 from fastrob.explainers.greedy import default_budget
 from fastrob.explainers.options import Options
 from fastrob.solver import Problem
+from fastrob.solver.choice import replaces_words
 
 # The usual `samples`, as docs/methods.md lists them.
 _GRADIENTS = {"grad": 1, "gradcam": 1, "ig": 50, "smoothgrad": 50, "eg": 256, "bbmp": 300, "cfx": 200}
 _PASSES = {"rise": 4000, "lime": 1000, "random": 0}
 _PASSES_PER_FEATURE = {"loo": 1, "shap": 32, "occlusion": 1}
+_PASSES_PER_WORD = {"greedy-as": 40, "cfx": 55, "greedy": 80, "banzhaf": 80}  # where words are replaced
 _IMAGE_WINDOWS, _ANCHOR_TRIALS, _ANCHOR_ROUNDS = 169, 512, 5
 _ROUNDS, _PAIRED_SUBSETS, _SUBSETS_PER_FEATURE, _MOST_SUBSETS, _GRADIENTS_PER_SOLVE = 9, 3, 16, 5000, 20
 
@@ -31,6 +33,9 @@ class Cost:
 
 def cost_of(problem: Problem, method: str, options: Options) -> Cost:
     features = int(problem.space.counted[0].sum())
+    if replaces_words(problem) and method in _PASSES_PER_WORD and options.estimator is None:
+        halved = method == "greedy-as" and options.criterion == "necessity"
+        return Cost(passes=features * _PASSES_PER_WORD[method] / (1 + halved))
     if method in _GRADIENTS:
         return Cost(options.samples or _GRADIENTS[method])
     if method in _PASSES:

@@ -28,7 +28,7 @@ T = TypeVar("T")
 # The inputs in a part, by the most elements in one: enough to fill the model's passes.
 _PART_SIZES = ((2**8, 256), (2**12, 64), (2**16, 16), (math.inf, 4))
 # On the CPU, a part is brief if one method takes about a minute on it. Large models get no more than a few.
-_BRIEF_SIZES = ((2**8, 128), (2**12, 32), (2**16, 4), (math.inf, 1))
+_BRIEF_SIZES = ((2**8, 128), (2**12, 16), (2**16, 4), (math.inf, 1))
 _LARGE_WEIGHTS, _FEW_INPUTS = 2**24, 2
 _BACKGROUND_INPUTS, _BACKGROUND_ELEMENTS = 100, 2**23
 
@@ -129,7 +129,8 @@ class Runner:
         peers = self.peers
         # All ranks go by one list, so that what is left of a resumed run is shared out evenly.
         indices = peers.gather(range(len(self.parts)) if indices is None else indices)[0]
-        mine = indices[peers.rank :: peers.size]
+        # Neighbours stay together, since a part may need the maps of the one before it.
+        mine = np.array_split(np.array(indices, dtype=int), peers.size)[peers.rank].tolist()
         results = self._map(steady, set(mine), name if peers.size == 1 else f"{name}, rank {peers.rank}")
         return dict(sorted(item for share in peers.gather(results) for item in share.items()))
 

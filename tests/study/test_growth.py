@@ -164,7 +164,7 @@ def test_with_no_gallery_no_file_reveals_an_input(tmp_path, monkeypatch):
 def test_long_work_is_announced_with_about_its_gradients(monkeypatch, capsys):
     monkeypatch.setattr(estimate, "_LONG_SECONDS", 0)
     run(methods=["ig", "smoothgrad"], options={"ig": {"samples": 70}}, **DELETION)
-    assert "about 1,200 gradients and" in capsys.readouterr().err
+    assert "about 1,200 gradients and 360 forward passes" in capsys.readouterr().err
 
 
 def test_an_explanation_brings_its_contrast_and_one_without_is_named():
