@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fastrob.checks import generator
+from fastrob.solver.discrete.descent import Descent, FineDescent
 from fastrob.solver.discrete.lattice import Incumbents
 
 # An estimate may be this much too low, so rows are pruned only past it.
@@ -18,47 +19,6 @@ _TRIED = 3
 # Depths without a better row after which a job is left.
 _PATIENCE = 2
 _WARY_LOOKS = 2
-_TINY = 1e-300
-
-
-class Descent:
-    """The cheapest ways to lower a linear margin within a box; `pull` and `room` (..., F) are scaled.
-
-    They form one path, along which the gain is piecewise linear in a level.
-    """
-
-    def __init__(self, pull: Tensor, room: Tensor, norm: float) -> None:
-        pull, room = pad(pull, (1, 0)), pad(room * (pull > 0), (1, 0))  # The path starts at zero.
-        self._norm, self._room = norm, room
-        self._rate = pull if norm == 2 else torch.ones_like(pull)
-        full_at = room / self._rate.clamp(min=_TINY)
-        order = ((-pull).where(room > 0, -math.inf) if norm == 1 else full_at).argsort(-1)
-        pull, room, rate = (one.gather(-1, order) for one in (pull, room, self._rate))
-        self._gains = (pull * room).cumsum(-1)
-        if norm == 1:
-            self._levels = room.cumsum(-1)
-            self._waits = torch.empty_like(room).scatter_(-1, order, self._levels - room)
-        else:
-            self._levels, self._waits = full_at.gather(-1, order), torch.zeros_like(room)
-            self._moving = pad((pull * rate).flip(-1).cumsum(-1).flip(-1)[..., 1:], (0, 1))
-            self._gains = self._gains + self._levels * self._moving
-        self._spent = room.square().cumsum(-1)
-
-    def reach(self, need: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For needs (..., M): the level, its norm, and the need that is left at the end of the path."""
-        met = need.clamp(min=0).minimum(self._gains[..., -1:])
-        after = torch.searchsorted(self._gains, met.contiguous()).clamp(max=self._gains.shape[-1] - 1)
-        before = (after - 1).clamp(min=0)
-        start = self._gains.gather(-1, before)
-        share = (met - start) / (self._gains.gather(-1, after) - start).clamp(min=_TINY)
-        level = cost = self._levels.gather(-1, before).lerp(self._levels.gather(-1, after), share)
-        if self._norm == 2:
-            cost = (self._spent.gather(-1, before) + level.square() * self._moving.gather(-1, before)).sqrt()
-        return level, cost, (need - met).clamp(min=0)
-
-    def move(self, level: Tensor) -> Tensor:
-        """(..., F) how far each column has gone at `level` (..., 1)."""
-        return (level * self._rate - self._waits).clamp(min=0).minimum(self._room)[..., 1:]
 
 
 class Beam:
@@ -70,7 +30,7 @@ class Beam:
     def __init__(self, known: Incumbents, width: int, *, wary: bool) -> None:
         self._wary = wary
         self._known, self._lattice, self._width, self._norm = known, known.lattice, width, known.problem.norm
-        self._fine = (~known.lattice.coarse).nonzero()[:, 0]
+        self._fine = known.lattice.fine
         self._salt = torch.randint(2**40, known.lattice.unit.shape, generator=generator(0)).to(
             known.source.device
         )
@@ -92,7 +52,8 @@ class Beam:
             own = jobs[lanes]
             need, slope = self._linearise(own, rival[lanes], rows, alive)
             for _ in range(_WARY_LOOKS * self._wary):
-                rows = self._moved(own, rows, slope, self._descent(own, slope).reach(need[..., None])[0])
+                descent = self._descent(own, slope)
+                rows = descent.moved(rows, descent.reach(need[..., None])[0])
                 need, slope = self._linearise(own, rival[lanes], rows, alive)
             if self._wary:
                 owners = own[alive.nonzero()[:, 0]]
@@ -128,15 +89,8 @@ class Beam:
         moved = (rows - known.origin[jobs, None])[..., fine]
         return need - (slope[..., lattice.first[fine]] * moved).sum(-1), slope
 
-    def _descent(self, jobs: Tensor, slope: Tensor) -> Descent:
-        known, fine, unit = self._known, self._fine, self._lattice.unit[self._fine]
-        lower, origin, upper = (
-            one[jobs, None][..., fine] for one in (known.lower, known.origin, known.upper)
-        )
-        slope = slope[..., self._lattice.first[fine]]
-        return Descent(
-            slope.abs() * unit, torch.where(slope > 0, origin - lower, upper - origin) / unit, self._norm
-        )
+    def _descent(self, jobs: Tensor, slope: Tensor) -> FineDescent:
+        return FineDescent(self._known, jobs, slope[..., self._lattice.first[self._fine]])
 
     def _estimate(self, jobs: Tensor, descent: Descent, need: Tensor, cost: Tensor) -> tuple[Tensor, Tensor]:
         level, fine_cost, left = descent.reach(need)
@@ -198,15 +152,10 @@ class Beam:
 
         parent, move = chosen // len(column), chosen % len(column)
         rows = _pick(rows, parent).scatter(2, column[move, None], value[:, 0].gather(1, move)[..., None])
-        rows = self._moved(jobs, rows, _pick(slope, parent), level.flatten(1).gather(1, chosen)[..., None])
+        rows = self._descent(jobs, _pick(slope, parent)).moved(
+            rows, level.flatten(1).gather(1, chosen)[..., None]
+        )
         return rows, hope.gather(1, chosen).isfinite()
-
-    def _moved(self, jobs: Tensor, rows: Tensor, slope: Tensor, level: Tensor) -> Tensor:
-        """The rows with their fine columns at `level` on the way down `slope`."""
-        lattice, fine = self._lattice, self._fine
-        distance = self._descent(jobs, slope).move(level) * lattice.unit[fine]
-        moved = self._known.origin[jobs, None][..., fine] - slope[..., lattice.first[fine]].sign() * distance
-        return rows.index_copy(2, fine, moved)
 
 
 def _pick(values: Tensor, places: Tensor) -> Tensor:

@@ -62,9 +62,9 @@ def _round(known: Incumbents, jobs: Tensor, rows: Tensor) -> None:
     known.offer(jobs[found], known.stretched(jobs[found], rows[found], far[found], lift[found]))
 
 
-def polish(known: Incumbents) -> None:
+def polish(known: Incumbents, jobs: Tensor) -> None:
     """Steps one column of each best row, or puts it back, and lets a fine column make up the difference."""
-    jobs = known.least.isfinite().nonzero()[:, 0]
+    jobs = jobs[known.least[jobs].isfinite()]
     for _ in range(_POLISH_ROUNDS):
         if len(jobs) == 0:
             return

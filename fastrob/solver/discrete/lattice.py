@@ -1,11 +1,13 @@
 """Valid rows as one number per column, and the best flipping row found for each job.
 
 A categorical column holds its category's place. Columns are coarse (categories, and integers with few steps),
-which are searched value by value, or fine, which the continuous solver moves.
+which are searched value by value, or fine, which move along a slope or a ladder of steps.
 """
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,14 +15,17 @@ from torch.nn.functional import one_hot
 
 from fastrob.model.classifier import Variable
 from fastrob.model.space import rows_of
+from fastrob.solver.discrete.memory import Memory, hashes
 from fastrob.solver.problem import Problem
 
+BLOCK_ELEMENTS = 2**22
 # Of two rows that cost the same, the one with fewer and smaller changes wins.
 _TIE_BREAK = 1e-9
 # Stands in for an infinite bound, in units of scale.
 _FAR = 1e6
 # Between what the solver demands and what verification does, as a share of the clearance.
 _CLEAR = 0.75
+_FEW_LANDMARKS, _MOST_LANDMARKS = 16, 1024
 
 
 class Lattice:
@@ -41,6 +46,13 @@ class Lattice:
         self.is_flag = (self.place > 0) & ~self.categorical[self.column_of]
         moves = [(at, value) for at, column in enumerate(columns) for value in column.moves or ()]
         self.move_column, self.move_value = tensor(moves).view(-1, 2).T  # type: ignore[arg-type]
+        self.every = torch.arange(len(columns), device=device)
+        self.fine = self.every[~self.coarse]
+        self.choices = tensor([len(one.moves or ()) for one in columns])
+        self.blind = any(one.blind for one in columns)
+        landmarks = _thinned([one.landmarks if one.moves is None else () for one in columns])
+        self.landmark_column = torch.repeat_interleave(tensor([len(one) for one in landmarks]))
+        self.landmark_value = tensor([value for one in landmarks for value in one], torch.float64)
 
     def values(self, points: Tensor) -> Tensor:
         """(k, n) to (k, C). A category that is split between elements goes to the largest."""
@@ -66,6 +78,20 @@ class Lattice:
         )
 
 
+class Moves(NamedTuple):
+    """m moves, each of which gives one column of one row a new value."""
+
+    at: Tensor  # the row
+    column: Tensor
+    value: Tensor
+
+    def picked(self, places: Tensor) -> "Moves":
+        return Moves(self.at[places], self.column[places], self.value[places])
+
+    def applied(self, rows: Tensor) -> Tensor:
+        return rows[self.at].scatter_(1, self.column[:, None], self.value[:, None])
+
+
 class Incumbents:
     """J jobs. In the methods, `jobs` (k,) says which of them each of the rows `values` (k, C) is for."""
 
@@ -80,12 +106,20 @@ class Incumbents:
             rows_of(side, source)[:, lattice.first].double() for side in (space.lower, space.upper)
         )
         lower = lower.maximum((self.origin - reach).floor()).where(~lattice.categorical, 0)
-        upper = upper.minimum((self.origin + reach).ceil()).where(~lattice.categorical, len(lattice.place))
+        last = (lattice.choices - 1).maximum(self.origin)
+        upper = upper.minimum((self.origin + reach).ceil()).where(~lattice.categorical, last)
         self.lower, self.upper = lower.where(free, self.origin), upper.where(free, self.origin)
         self.free = self.lower < self.upper
         self.best, self.rival = self.origin.clone(), torch.zeros_like(source)
         self.least = torch.full_like(self.origin[:, 0], math.inf)
         self.gradients = torch.zeros_like(source)
+
+    def afresh(self, jobs: Tensor) -> Self:
+        """These jobs, which may repeat, with nothing found."""
+        other = copy.copy(self)
+        vars(other).update({name: one[jobs] for name, one in vars(self).items() if isinstance(one, Tensor)})
+        other.best, other.least = other.origin.clone(), torch.full_like(other.least, math.inf)
+        return other
 
     def points(self, jobs: Tensor, values: Tensor) -> Tensor:
         lattice = self.lattice
@@ -109,11 +143,49 @@ class Incumbents:
         moved = (origin + (rows - origin).sign() * size).clamp(self.lower[jobs], self.upper[jobs])
         return rows.where(self.lattice.coarse, moved)
 
+    def logits(self, jobs: Tensor, values: Tensor) -> Tensor:
+        if not self.lattice.blind:
+            return self._computed(jobs, values)
+        keys = self._key(jobs) + hashes(values, self.lattice.every).sum(1)
+        return self._remembered(keys, jobs, values.__getitem__)
+
+    def decisive(self, jobs: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """A margin that is negative after a clear flip, and its rival."""
+        source = self.source[jobs]
+        margin, rival = self.problem.goal.decisive(logits, source)
+        return (margin + _CLEAR * self.problem.clearance[source]).double().nan_to_num(math.inf), rival
+
+    def needs(self, jobs: Tensor, rival: Tensor, logits: Tensor) -> Tensor:
+        """How far the margin against `rival` (k,) must fall; or the largest, where every one must."""
+        problem, source = self.problem, self.source[jobs]
+        margins = problem.goal.margins(logits, source)
+        margin = margins.amax(1) if problem.goal.needs_all else margins.gather(1, rival[:, None])[:, 0]
+        return (margin + problem.clearance[source]).double().nan_to_num(math.inf, math.inf)
+
     def flips(self, jobs: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Whether each row flips, and its rival."""
-        problem, source = self.problem, self.source[jobs]
-        margin, rival = problem.goal.decisive(problem.logits(self.points(jobs, values), source), source)
-        return margin < -_CLEAR * problem.clearance[source], rival
+        margin, rival = self.decisive(jobs, self.logits(jobs, values))
+        return margin < 0, rival
+
+    def logits_after(self, jobs: Tensor, rows: Tensor, moves: Moves) -> Tensor:
+        """(m, classes) for `moves` from `rows` (k, C)."""
+        at, column, value = moves
+        own = hashes(rows, self.lattice.every)
+        keys = (self._key(jobs)[:, None] + own.sum(1, keepdim=True) - own)[at, column] + hashes(value, column)
+        return self._remembered(keys, jobs[at], lambda some: moves.picked(some).applied(rows))
+
+    def try_moves(self, jobs: Tensor, rows: Tensor, moves: Moves) -> tuple[Tensor, Tensor]:
+        """Offers the rows after `moves`, and returns their logits and prices."""
+        at, column, value = moves
+        owners, own = jobs[at], self.lattice.steps(rows, self.origin[jobs])
+        logits = self.logits_after(jobs, rows, moves)
+        steps = self.lattice.steps(value, self.origin[owners, column], column)
+        price = _replaced(own, self.problem.norm, at, own[at, column], steps)
+        flipped = price.where(self.decisive(owners, logits)[0] < 0, math.inf)
+        cheapest = least_by(owners, flipped, len(self.least))
+        cheapest = cheapest[cheapest >= 0]
+        self.offer(owners[cheapest], moves.picked(cheapest).applied(rows))
+        return logits, price
 
     def offer(self, jobs: Tensor, values: Tensor) -> Tensor:
         """Keeps each job's cheapest valid row that flips. Returns the jobs that gained."""
@@ -122,12 +194,14 @@ class Incumbents:
         if len(cheaper) == 0:
             return cheaper
         flipped, rival = self.flips(jobs[cheaper], values[cheaper])
-        rows, rival = cheaper[flipped], rival[flipped]
-        self.least.scatter_reduce_(0, jobs[rows], price[rows], "amin")
-        best = (price[rows] == self.least[jobs[rows]]).nonzero()[:, 0]
-        winner = torch.full_like(self.source, -1).scatter_reduce_(0, jobs[rows[best]], best, "amax")
+        winner = least_by(jobs[cheaper], price[cheaper].where(flipped, math.inf), len(self.least))
         gained = (winner >= 0).nonzero()[:, 0]
-        self.best[gained], self.rival[gained] = values[rows[winner[gained]]], rival[winner[gained]]
+        rows = cheaper[winner[gained]]
+        self.least[gained], self.best[gained], self.rival[gained] = (
+            price[rows],
+            values[rows],
+            rival[winner[gained]],
+        )
         return gained
 
     def linearise(self, jobs: Tensor, values: Tensor, rival: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,10 +211,53 @@ class Incumbents:
         """
         problem, goal, source = self.problem, self.problem.goal, self.source[jobs]
         points = self.points(jobs, values)
-        if goal.needs_all and goal.classes > 2:
+        if goal.needs_all and goal.margin_count > 2:
             rival = goal.decisive(problem.logits(points, source), source)[1]
-        weights = goal.logit_weights(one_hot(rival, goal.classes).to(points), source)
+        weights = goal.logit_weights(one_hot(rival, goal.margin_count).to(points), source)
         logits, slope = problem.gradient(points, source, weights)
         self.gradients.index_add_(0, jobs, torch.ones_like(jobs))
-        need = goal.margins(logits, source).gather(1, rival[:, None])[:, 0] + problem.clearance[source]
-        return need.double().nan_to_num(math.inf, math.inf), slope.double().nan_to_num(0, 0, 0)
+        return self.needs(jobs, rival, logits), slope.double().nan_to_num(0, 0, 0)
+
+    def _computed(self, jobs: Tensor, values: Tensor) -> Tensor:
+        return self.problem.logits(self.points(jobs, values), self.source[jobs])
+
+    def _key(self, jobs: Tensor) -> Tensor:
+        """The input's part in the key of a row."""
+        return hashes(self.source[jobs].double(), -torch.ones_like(jobs))
+
+    def _remembered(self, keys: Tensor, jobs: Tensor, rows: Callable[[Tensor], Tensor]) -> Tensor:
+        def compute(places: Tensor) -> Tensor:
+            parts = places.split(max(1, BLOCK_ELEMENTS // len(self.lattice.place)))
+            return torch.cat([self._computed(jobs[some], rows(some)) for some in parts])
+
+        if Memory not in self.problem.memory:
+            self.problem.memory[Memory] = Memory(self.problem.clean)
+        memory: Memory = self.problem.memory[Memory]
+        return memory.logits(keys, compute)
+
+
+def _thinned(landmarks: Sequence[Sequence[float]]) -> list[Sequence[float]]:
+    """An equal share of the most for each column that has any, but always a few."""
+    share = max(_FEW_LANDMARKS, _MOST_LANDMARKS // max(1, sum(map(bool, landmarks))))
+    return [one[:: math.ceil(len(one) / share) or 1] for one in landmarks]
+
+
+def least_by(groups: Tensor, values: Tensor, count: int) -> Tensor:
+    """(count,) the place of each group's first least value, or -1 if it has no finite one."""
+    least = values.new_full((count,), torch.finfo(values.dtype).max).scatter_reduce_(
+        0, groups, values, "amin"
+    )
+    places = (values == least[groups]).nonzero()[:, 0]
+    return groups.new_full((count,), -1).scatter_reduce_(
+        0, groups[places], places, "amin", include_self=False
+    )
+
+
+def _replaced(steps: Tensor, norm: float, at: Tensor, old: Tensor, new: Tensor) -> Tensor:
+    """The price of the rows `at` of `steps` (k, C), with the step `new` in place of one that is `old`."""
+    if norm == math.inf:
+        first, second = torch.nn.functional.pad(steps, (0, 1)).topk(2).values[at].unbind(-1)
+        size = new.maximum(first.where(old < first, second))
+    else:
+        size = ((steps**norm).sum(1)[at] - old**norm).clamp(min=0).add(new**norm) ** (1 / norm)
+    return size + _TIE_BREAK * (steps.sum(1)[at] - old + new)

@@ -1,4 +1,7 @@
-"""The smallest change that flips a row and leaves it valid."""
+"""The smallest change that flips a row and leaves it valid.
+
+The search runs in stages, each wider than the last. Effort only says how many, so more never loses a flip.
+"""
 
 import math
 from collections.abc import Iterator
@@ -6,21 +9,30 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fastrob.checks import generator
 from fastrob.solver.continuous import ContinuousSolver
 from fastrob.solver.discrete.beam import DOUBT, Beam
 from fastrob.solver.discrete.finishing import complete, polish
-from fastrob.solver.discrete.lattice import Incumbents, Lattice
+from fastrob.solver.discrete.lattice import BLOCK_ELEMENTS, Incumbents, Lattice
+from fastrob.solver.discrete.measured import MeasuredBeam
+from fastrob.solver.discrete.retracting import follow_slopes, retract
+from fastrob.solver.discrete.scattering import exhaust, random_flips
 from fastrob.solver.protocol import Jobs, Solved, Starts, Status
-from fastrob.solver.settings import SolverSettings
+from fastrob.solver.settings import Search, SolverSettings
 from fastrob.solver.verification import Candidates, verified
 
-# At an effort of 1: rows kept at each depth of the beam, rows then solved in full, and rival classes.
-_WIDTH, _SOLVED, _RIVALS = 4, 2, 3
+# At an effort of 1, with gradients: rows kept at each depth of the beam, and rows then solved in full.
+_WIDTH, _SOLVED = 8, 4
+# The same without gradients, with the random flips that are taken back towards x.
+_MEASURED_WIDTH, _RESTARTS = 3, 4
+_RIVALS, _RANDOM_ROWS = 3, 192
+# The second stage is the default's last. Each further one doubles the effort, up to the widest.
+_FIRST_SHARE, _WIDEST_SHARE = 0.25, 8
 _DISAPPOINTING = 1.03
-_RANDOM_ROWS = 24  # for each row of the beam's width
-_BLOCK_ELEMENTS = 2**22
-_MOST_BLOCK = 2048
+# Changes are taken back to within these shares in the first stage, and after it.
+_ROUGHLY, _CLOSELY = 0.03, 1e-3
+_FEW_ROUNDS, _MANY_ROUNDS = 3, 24
+_MOST_BLOCK = 8192
+_SEED_STRIDE = 256
 
 
 class DiscreteSolver(ContinuousSolver):
@@ -30,50 +42,122 @@ class DiscreteSolver(ContinuousSolver):
         problem, settings, space = self.problem, self.settings, self.problem.space
         lattice = Lattice(problem.classifier.variables or (), space.device)
         settings.policy(problem)  # Refuses a norm that the solver does not have, even if no column is fine.
-        effort = getattr(settings, "effort", 1.0)
-        width, solved = max(2, math.ceil(_WIDTH * effort)), math.ceil(_SOLVED * effort)
-        rivals = min(math.ceil(_RIVALS * effort), problem.rivals.shape[1])
-        row_size = rivals * width * (3 * len(lattice.place) + len(lattice.move_column)) + 32 * len(
-            lattice.unit
-        )
-        block = min(_MOST_BLOCK, max(1, _BLOCK_ELEMENTS // row_size))
+        if lattice.blind and not isinstance(settings, Search):
+            raise ValueError(
+                "BisectionPGD needs a gradient in every column, which this model lacks; use Search"
+            )
+        stages = _stages(settings)
+        moves = len(lattice.move_column) + 20 * len(lattice.unit) + len(lattice.landmark_value) // 8
+        row_size = min(_RIVALS, problem.rivals.shape[1]) * (3 * len(lattice.place) + moves)
+        block = min(_MOST_BLOCK, max(1, 2 * BLOCK_ELEMENTS // row_size))
         for ids in torch.arange(len(jobs), device=space.device).split(block)[: len(jobs)]:
             known = Incumbents(problem, lattice, jobs.source[ids], jobs.masks(ids))
             asked = (known.free.any(1) & (problem.goal.label[known.source] >= 0)).nonzero()[:, 0]
             if starts is not None and starts.delta is not None:
                 points = space.x[known.source[asked]] + starts.delta(ids[asked]) * space.scale
-                _begin_at(known, asked, points, settings)
+                _begin_at(known, asked, points, _scaled(settings, 1))
             asked = asked if jobs.effort is None else asked[jobs.effort[ids[asked]] > 0]
-            complete(known, asked, known.origin[asked], settings)
-            misled = _try_coarse_moves(known, asked, Beam(known, width, wary=False), solved, rivals, settings)
-            doubted = (
-                asked if effort >= 1 else torch.cat([misled, asked[known.least[asked].isinf()]]).unique()
-            )
-            _try_at_random(known, doubted, _RANDOM_ROWS * width, settings)
-            _try_coarse_moves(known, doubted, Beam(known, 2 * width, wary=True), 2 * solved, rivals, settings)
-            polish(known)
+            for stage, share in enumerate(stages):
+                asked = exhaust(known, asked) if stage else asked
+                # A wide stage takes few jobs at a time.
+                for some in asked.split(max(1, int(block / (4 * share))))[: len(asked)]:
+                    if lattice.blind:
+                        _measure(known, some, stage, share)
+                    else:
+                        _follow_gradients(known, some, stage, share, _scaled(settings, share))
             yield verified(problem, _candidates(known, ids))
+
+
+def _stages(settings: SolverSettings) -> list[float]:
+    """Each one's width, as a multiple of that at an effort of 1."""
+    effort = settings.effort if isinstance(settings, Search) else 1.0
+    shares = [1.0] * (effort >= 1)
+    while shares and sum(shares) + (wider := min(sum(shares), _WIDEST_SHARE)) <= effort:
+        shares.append(wider)
+    return [_FIRST_SHARE, *shares]
+
+
+def _scaled(settings: SolverSettings, share: float) -> SolverSettings:
+    return Search(share) if isinstance(settings, Search) else settings
 
 
 def _begin_at(known: Incumbents, jobs: Tensor, starts: Tensor, settings: SolverSettings) -> None:
     lattice = known.lattice
     rows = lattice.values(starts.double())
-    rows = rows.round().where(lattice.whole, rows).clamp(known.lower[jobs], known.upper[jobs])
-    upper = known.problem.space.upper.expand_as(known.problem.space.x)[known.source[jobs]]
-    enterable = upper.gather(1, lattice.first + rows.where(lattice.categorical, 0).long()) > 0
-    rows = rows.where(enterable | ~lattice.categorical, known.origin[jobs])
+    rows = rows.round().where(lattice.whole, rows)
+    enterable = (rows < lattice.choices) | ~lattice.categorical
+    rows = rows.where(enterable, known.origin[jobs]).clamp(known.lower[jobs], known.upper[jobs])
     known.offer(jobs, rows)
-    switched = ((rows != known.origin[jobs]) & lattice.coarse).any(1)
-    complete(known, jobs[switched], rows[switched], settings)
+    if lattice.blind:
+        _tighten(known, jobs)
+    else:
+        switched = ((rows != known.origin[jobs]) & lattice.coarse).any(1)
+        complete(known, jobs[switched], rows[switched], settings)
+        polish(known, jobs)
+
+
+def _measure(known: Incumbents, jobs: Tensor, stage: int, share: float) -> None:
+    """One stage without gradients. The first tries random rows only where it has found nothing else."""
+    if stage:
+        owners, rows = _random_flips(known, jobs, stage, share, math.ceil(_RESTARTS * share))
+        # Each is cut back on its own, since the cheapest at first is seldom the cheapest in the end.
+        others, each = known.afresh(owners), torch.arange(len(owners), device=owners.device)
+        others.offer(each, rows)
+        retract(others, each, _ROUGHLY, _FEW_ROUNDS)
+        known.offer(owners, others.best)
+    MeasuredBeam(known, *_lanes(known, jobs, share), stage).search(math.ceil(_MEASURED_WIDTH * share))
+    if stage:
+        _tighten(known, jobs)
+    else:
+        known.offer(*_random_flips(known, jobs[known.least[jobs].isinf()], stage, share / 3, 1))
+        retract(known, jobs, _ROUGHLY, _FEW_ROUNDS - 1)
+
+
+def _tighten(known: Incumbents, jobs: Tensor) -> None:
+    follow_slopes(known, jobs, _CLOSELY)
+    retract(known, jobs, _CLOSELY, _MANY_ROUNDS)
+
+
+def _random_flips(
+    known: Incumbents, jobs: Tensor, stage: int, share: float, keep: int
+) -> tuple[Tensor, Tensor]:
+    seed = known.problem.seed * _SEED_STRIDE + stage
+    return random_flips(known, jobs, math.ceil(_RANDOM_ROWS * share), keep, seed)
+
+
+def _follow_gradients(
+    known: Incumbents, jobs: Tensor, stage: int, share: float, settings: SolverSettings
+) -> None:
+    """One stage with gradients. The first trusts its linearisation until that has misled it."""
+    width, solved = math.ceil(_WIDTH * share), math.ceil(_SOLVED * share)
+    complete(known, jobs, known.origin[jobs], settings)
+    doubted = jobs
+    if stage == 0:
+        misled = _try_coarse_moves(known, jobs, Beam(known, width, wary=False), solved, share, settings)
+        doubted, width, solved = (
+            torch.cat([misled, jobs[known.least[jobs].isinf()]]).unique(),
+            2 * width,
+            2 * solved,
+        )
+    gained = known.offer(*_random_flips(known, doubted, stage, share, 1))
+    complete(known, gained, known.best[gained], settings)
+    _try_coarse_moves(known, doubted, Beam(known, width, wary=True), solved, share, settings)
+    if stage and (failed := jobs[known.least[jobs].isinf()]).numel():
+        _measure(known, failed, stage, share)
+    polish(known, jobs)
+
+
+def _lanes(known: Incumbents, jobs: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """Each job with each of its likeliest rivals. A tolerance has two that tie, up and down."""
+    against = known.problem.rivals[known.source[jobs], : max(2, math.ceil(_RIVALS * share))].long()
+    return jobs[:, None].expand_as(against)[against >= 0], against[against >= 0]
 
 
 def _try_coarse_moves(
-    known: Incumbents, jobs: Tensor, beam: Beam, solved: int, rivals: int, settings: SolverSettings
+    known: Incumbents, jobs: Tensor, beam: Beam, solved: int, share: float, settings: SolverSettings
 ) -> Tensor:
     """Returns the jobs that did not flip as cheaply as the beam expected, or at all."""
-    jobs = jobs[known.free[jobs][:, known.lattice.move_column].any(1)]
-    against = known.problem.rivals[known.source[jobs], :rivals].long()
-    jobs, against = jobs[:, None].expand_as(against)[against >= 0], against[against >= 0]
+    jobs, against = _lanes(known, jobs[known.free[jobs][:, known.lattice.move_column].any(1)], share)
     if len(jobs) == 0:
         return jobs
     pool, hopes = beam.search(jobs, against, solved)
@@ -81,23 +165,6 @@ def _try_coarse_moves(
     worth = hopes < DOUBT * known.least[jobs, None].minimum(hopes[:, :1])
     complete(known, jobs[worth.nonzero()[:, 0]], pool[worth], settings)
     return jobs[known.least[jobs] > _DISAPPOINTING * hopes[:, 0]].unique()
-
-
-def _try_at_random(known: Incumbents, jobs: Tensor, count: int, settings: SolverSettings) -> None:
-    """Finds flips that no gradient points to. Every job meets the same draws, from few changes to many."""
-    lattice, random = known.lattice, generator(known.problem.seed)
-    changes, places = torch.rand(2, count, len(lattice.unit), generator=random).to(known.origin)
-    changes = changes < torch.linspace(0.15, 1, count).to(changes)[:, None]
-    choices = lattice.move_column.bincount(minlength=len(lattice.unit))
-    gained = [jobs[:0]]
-    for some in jobs.split(max(1, _BLOCK_ELEMENTS // (count * len(lattice.place)))):
-        lower, origin, upper = (one[some, None] for one in (known.lower, known.origin, known.upper))
-        numbers = lower.lerp(upper, (1.5 * places - 0.25).clamp(0, 1))  # A third lie at a bound.
-        rows = (places * choices).floor().where(lattice.categorical, numbers)
-        rows = rows.round().where(lattice.whole, rows).where(changes & known.free[some, None], origin)
-        gained.append(known.offer(some.repeat_interleave(count), rows.flatten(0, 1)))
-    jobs = torch.cat(gained)
-    complete(known, jobs, known.best[jobs], settings)
 
 
 def _candidates(known: Incumbents, ids: Tensor) -> Candidates:
