@@ -1,12 +1,13 @@
 """Gains measured by solving many subsets: in pairs, or by the paper's regression."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from fastrob.checks import generator
-from fastrob.criteria.caps import failure_cap
+from fastrob.criteria.caps import Caps
+from fastrob.explainers.effects import Effects
 from fastrob.explainers.options import Options
 from fastrob.solver import Jobs, Problem, Search, solver_for
 
@@ -19,14 +20,19 @@ _SUBSETS_PER_FEATURE = 16
 _QUICK = Search(effort=0.25)
 # The sampled subsets look ahead, but what is judged next is the chosen set itself.
 _SAMPLED_WEIGHT = 0.5
+# A feature's effect on the margin, times epsilon, adds this much to its gain: where the set flips, and where
+# it does not and the sets beside it may say nothing. The last only settles ties.
+_EFFECT_WEIGHT, _FAILED_EFFECT_WEIGHT, _TIE_WEIGHT = 0.05, 0.25, 1e-6
+# Greedy-AS solves for this many columns a round, by their effects, so that wide tables stay quick.
+_SHORTLIST = 24
 # Keeps one seed's rounds apart from the next seed's.
 _SEED_STRIDE = 1_000_003
 # Keeps the fit defined when there are fewer subsets than features, and is otherwise negligible.
 _RIDGE = 1e-9
 
 
-class _Worth:
-    """The worth of a set of features: minus its epsilon for necessity, its complement's for sufficiency."""
+class _Epsilons:
+    """Solves masks of the inputs `owners`. A side of the criterion frees a set (True) or holds it (False)."""
 
     def __init__(self, problem: Problem, options: Options, owners: Tensor) -> None:
         features = problem.space.counted.sum(1)
@@ -41,53 +47,77 @@ class _Worth:
                 f"subsets is limited to {most:,} here, not {options.subsets:,}; use estimator='dual'"
             )
         self._solver = solver_for(problem, options.solver or _QUICK)
-        self._sides = {"necessity": [True], "sufficiency": [False], "both": [True, False]}[options.criterion]
-        self._owners, self._cap = owners, failure_cap(problem, owners, features[owners])
+        self.sides = {"necessity": [True], "sufficiency": [False], "both": [True, False]}[options.criterion]
+        self.caps, self.effects = Caps.of(problem, owners, features[owners]), Effects(problem, owners)
+        self._owners = owners
 
-    def __call__(self, source: Tensor, sets: Callable[[Tensor], Tensor]) -> Tensor:
-        worth = self._cap.new_zeros(len(source))
-        for frees_set in self._sides:
-            jobs = Jobs(self._owners[source], sets if frees_set else lambda ids: ~sets(ids))
-            epsilon = torch.empty_like(worth)
-            for solved in self._solver.solve(jobs):
-                epsilon[solved.ids] = solved.epsilon
-            cap = self._cap.scatter_reduce(0, source, epsilon.nan_to_num(posinf=0), "amax")
-            worth += epsilon.minimum(cap[source]) * (-1 if frees_set else 1)
-        return worth
+    def solved(
+        self, source: Tensor, free: Callable[[Tensor], Tensor]
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For some masks at a time: their numbers, their epsilons, and the features (k, F) that moved."""
+        for solved in self._solver.solve(Jobs(self._owners[source], free)):
+            rows = source[solved.ids]
+            yield solved.ids, solved.epsilon, self.effects.moved(rows, solved.witness)
+
+    def capped(self, epsilon: Tensor, source: Tensor) -> Tensor:
+        caps = Caps(self.caps.failure[source], self.caps.unbounded[source])
+        return caps.applied(epsilon[:, None])[:, 0]
 
 
 class PairedGains:
     """What adding each feature changes, averaged over the empty subset and `subsets - 1` sampled ones.
 
-    With one subset this is plain Greedy. Pairing cancels the subset's own worth, so a few are enough.
+    With one subset this is plain Greedy. Pairing cancels the subset's own worth, so a few are enough. A pair
+    counts only if its wider mask's witness moves the feature, since otherwise that witness serves both.
     """
 
     def __init__(
         self, problem: Problem, options: Options, owners: Tensor, subsets: int, inclusion: float = 0.0
     ) -> None:
-        self._worth, self._counted = _Worth(problem, options, owners), problem.space.counted[owners]
+        self._epsilons, self._counted = _Epsilons(problem, options, owners), problem.space.counted[owners]
         self._subsets, self._inclusion, self._seed = subsets, inclusion, problem.seed
+        self._shortlist = _SHORTLIST if inclusion and problem.classifier.variables else MOST_FEATURES
 
     def __call__(self, chosen: Tensor) -> Tensor:
         self._seed += _SEED_STRIDE
-        inputs, features = chosen.shape
-        draws = torch.rand(features, self._subsets, generator=generator(self._seed)).T
+        draws = torch.rand(chosen.shape[1], self._subsets, generator=generator(self._seed)).T
         drawn = (draws < self._inclusion).to(chosen.device)
         drawn[0] = False
-        # Column `features` stands for toggling none, which gives the subset's own worth.
-        asked = torch.nn.functional.pad(self._counted & ~chosen, (0, 1), value=True)
-        source, subset, toggled = asked[:, None].expand(-1, self._subsets, -1).nonzero().unbind(1)
-        columns = torch.arange(features, device=chosen.device)
+        sets, candidates = chosen[:, None] | drawn, self._counted & ~chosen
+        gains = [self._side(sets if frees else ~sets, candidates) for frees in self._epsilons.sides]
+        return torch.stack(gains).sum(0) * self._epsilons.effects.any
 
-        def sets(ids: Tensor) -> Tensor:
-            return chosen[source[ids]] | (drawn[subset[ids]] ^ (columns == toggled[ids, None]))
+    def _side(self, free: Tensor, candidates: Tensor) -> Tensor:
+        """(B, F) from the masks `free` (B, subsets, F), each with one feature at a time toggled."""
+        epsilons, (inputs, subsets, features) = self._epsilons, free.shape
+        everyone = torch.arange(inputs, device=free.device)
+        source, masks = everyone.repeat_interleave(subsets), free.flatten(0, 1)
+        own, moved = epsilons.caps.failure.new_empty(len(masks)), torch.empty_like(masks)
+        for ids, epsilon, movers in epsilons.solved(source, masks.__getitem__):
+            own[ids], moved[ids] = epsilon, movers
+        capped = epsilons.capped(own, source)
+        effect = epsilons.effects.within(own[::subsets])
 
-        found = self._worth(source, sets)
-        worth = found.new_zeros(inputs, self._subsets, features + 1).index_put_(
-            (source, subset, toggled), found
-        )
-        change = (worth[..., :-1] - worth[..., -1:]) * (1 - 2 * drawn.to(worth.dtype))
-        return change[:, 0] + _SAMPLED_WEIGHT * change[:, 1:].sum(1) / max(1, self._subsets - 1)
+        # Holding a feature that did not move, or freeing one whose least step is too dear, changes nothing.
+        asked = moved.where(masks, epsilons.effects.least_step < own[:, None]) & candidates[source]
+        ranks = (effect * candidates).argsort(dim=1, descending=True, stable=True).argsort(1)
+        few_moved = moved & (moved.sum(1, keepdim=True) <= self._shortlist)
+        mask, toggled = (asked & (few_moved | (ranks < self._shortlist)[source])).nonzero().unbind(1)
+        columns, change = torch.arange(features, device=free.device), torch.zeros_like(masks, dtype=own.dtype)
+        for ids, epsilon, movers in epsilons.solved(
+            source[mask], lambda ids: masks[mask[ids]] ^ (columns == toggled[ids, None])
+        ):
+            at, feature = mask[ids], toggled[ids]
+            rise = epsilons.capped(epsilon, source[at]) - capped[at]
+            change[at, feature] = rise.where(
+                masks[at, feature], -rise * movers.gather(1, feature[:, None])[:, 0]
+            )
+
+        change = change.clamp(min=0).view_as(free)
+        sampled = _SAMPLED_WEIGHT * change[:, 1:].sum(1) / max(1, subsets - 1)
+        weight = torch.where(own[::subsets].isinf(), _FAILED_EFFECT_WEIGHT, _EFFECT_WEIGHT)
+        weight = (weight if self._inclusion else _TIE_WEIGHT) * capped[::subsets]
+        return change[:, 0] + sampled + weight[:, None] * effect
 
 
 class RegressionGains:
@@ -98,7 +128,7 @@ class RegressionGains:
     """
 
     def __init__(self, problem: Problem, options: Options, owners: Tensor, inclusion: float) -> None:
-        self._worth, self._counted = _Worth(problem, options, owners), problem.space.counted[owners]
+        self._epsilons, self._counted = _Epsilons(problem, options, owners), problem.space.counted[owners]
         self._inclusion = inclusion
         self._subsets, self._seed = options.subsets, problem.seed
 
@@ -111,7 +141,8 @@ class RegressionGains:
             owners = (sizes == size).nonzero()[:, 0]
             features = unchosen[owners].nonzero()[:, 1].view(len(owners), size)
             gains[owners[:, None], features] = self._fit(chosen, owners, features)
-        return gains
+        caps, effects = self._epsilons.caps.failure, self._epsilons.effects
+        return (gains.clamp(min=0) + _TIE_WEIGHT * caps[:, None] * effects.within(caps)) * effects.any
 
     def _fit(self, chosen: Tensor, owners: Tensor, features: Tensor) -> Tensor:
         """(k, size) for inputs with equally many unchosen `features` (k, size), which share one design."""
@@ -129,6 +160,14 @@ class RegressionGains:
             gram, (((worth - (worth @ weights)[:, None]) * weights) @ centred).T
         )
         return fitted.T
+
+    def _worth(self, source: Tensor, sets: Callable[[Tensor], Tensor]) -> Tensor:
+        """Minus a set's epsilon for necessity, and its complement's for sufficiency."""
+        worth = self._epsilons.caps.failure.new_zeros(len(source))
+        for frees in self._epsilons.sides:
+            for ids, epsilon, _ in self._epsilons.solved(source, sets if frees else lambda ids: ~sets(ids)):
+                worth[ids] += self._epsilons.capped(epsilon, source[ids]) * (-1 if frees else 1)
+        return worth
 
     def _design(self, size: int) -> tuple[Tensor, Tensor]:
         count = self._subsets or min(_PAPER_SUBSETS, max(256, _SUBSETS_PER_FEATURE * size))
