@@ -1,19 +1,23 @@
-"""A CSV file's cells as the numbers and categories that a tabular classifier knows."""
+"""A CSV file's cells as the numbers, times and categories that a tabular classifier knows."""
 
 import math
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from fastrob.cli.sheets import Sheet, listed, plain, read_columns
 from fastrob.domains.table.classifier import TabularClassifier
-from fastrob.domains.table.columns import Category, Column, Number
+from fastrob.domains.table.columns import Category, Column, Number, as_cells
+from fastrob.domains.table.rulers import Ruler, ruler_for
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+_NO_VALUE = object()
 _SIGNS = (".", ",")
-_MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
+_MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none")
 _ONE_HOT = Category("one-hot", (False, True), 2, cost=1, may_be_missing=False, takes_unseen=False)
 
 
@@ -34,10 +38,19 @@ def read_frame(path: Path, classifier: TabularClassifier, encoding: str, decimal
     features = {column.name: column for column in classifier.columns}
     columns = {str(name): features.get(name, _ONE_HOT) for name in classifier.template.columns}
     sheet = read_columns(path, list(columns), encoding)
-    decimal = decimal or _decimal_sign(sheet, [name for name in columns if isinstance(columns[name], Number)])
-    return DataFrame(
-        {name: _values(sheet, str(name), columns[str(name)], decimal) for name in classifier.template.columns}
+    decimal = decimal or _decimal_sign(
+        sheet, [name for name, one in columns.items() if _is_plain_number(one)]
     )
+    return DataFrame(
+        {
+            name: as_cells(_values(sheet, str(name), columns[str(name)], decimal), dtype)
+            for name, dtype in classifier.template.dtypes.items()
+        }
+    )
+
+
+def _is_plain_number(column: Column) -> bool:
+    return isinstance(column, Number) and type(column.ruler) is Ruler
 
 
 def _values(sheet: Sheet, name: str, column: Column, decimal: str) -> list[Any]:
@@ -45,35 +58,45 @@ def _values(sheet: Sheet, name: str, column: Column, decimal: str) -> list[Any]:
     values = {cell: _value(cell, column, decimal) for cell in set(cells)}
     for line, cell in zip(sheet.lines, cells, strict=True):
         if values[cell] is None:
-            wanted = (
-                f"one of {listed([str(one) for one in column.values[: column.choices]])}"
-                if isinstance(column, Category)
-                else f"a plain {'whole ' * column.whole}number (the decimal sign is {decimal!r})"
-            )
+            wanted = _wanted(column, decimal)
             seen = f"has {cell[:40]!r}" if cell else "is empty"
             raise ValueError(f"{sheet.path}, line {line}: column {name!r} {seen}, but needs {wanted}")
-    return [values[cell] for cell in cells]
+    # An encoder may tell None from NaN.
+    missing = column.values[column.choices :][:1] if isinstance(column, Category) else ()
+    return [missing[0] if values[cell] is _NO_VALUE else values[cell] for cell in cells]
+
+
+def _wanted(column: Column, decimal: str) -> str:
+    if isinstance(column, Category):
+        return f"one of {listed([str(one) for one in column.values[: column.choices]])}"
+    if _is_plain_number(column):
+        return f"a plain {'whole ' * column.whole}number (the decimal sign is {decimal!r})"
+    return f"{column.ruler.holds} written like {str(column.ruler.cells(np.array([column.typical]))[0])!r}"
 
 
 def _value(cell: str, column: Column, decimal: str) -> Any:
     """None if the cell does not fit the column."""
     number, is_missing = _number(cell, decimal), plain(cell) in _MISSING
     if isinstance(column, Number):
-        if is_missing and column.may_be_missing:
-            return math.nan
+        if is_missing:
+            return math.nan if column.may_be_missing else None
+        if not _is_plain_number(column):
+            return column.ruler.read(cell)
         if number is None or not column.whole:
             return number
         return int(number) if number.is_integer() else None
     known = column.values[: column.choices]
+    is_time = bool(known) and not isinstance(known[0], str | int | float)
+    time = ruler_for(as_cells(known[:1], column.dtype)).read(cell) if is_time else None
     for matches in (
         [one for one in known if str(one) == cell],
         [one for one in known if plain(one) == plain(cell)],
-        [one for one in known if not isinstance(one, str) and one == number],
+        [one for one in known if not isinstance(one, str) and one in (number, time)],
     ):
         if len(matches) == 1:
             return matches[0]
     if is_missing:
-        return math.nan if column.may_be_missing else None
+        return _NO_VALUE if column.may_be_missing else None
     # An encoder may take a new category, but one that differs only in its signs is likelier a slip.
     if not column.takes_unseen or _letters(cell) in map(_letters, known):
         return None

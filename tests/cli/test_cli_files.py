@@ -113,8 +113,7 @@ def test_tables_as_people_save_them(frame_of, content, decimal):
         ("600;5%;own;30", "column 'rate' has '5%'"),
         ("600.5;1;own;30", "whole number"),
         (";1;own;30", "column 'loan amount' is empty"),
-        ("600;1;own.;30", "has 'own.', but needs one of"),
-        ("600;1;;30", "one of 'own', 'rent', 'café'"),
+        ("600;1;own.;30", "has 'own.', but needs one of 'own', 'rent', 'café'"),
     ],
 )
 def test_unclear_cells_are_named(frame_of, rows, message):

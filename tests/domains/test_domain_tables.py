@@ -86,8 +86,7 @@ def test_witnesses_are_real_rows_near_the_brute_force_optimum(norm, classes, con
             assert float(found.epsilon[at]) == pytest.approx(cost)
             ratios.append(cost / costs(train, row, every[allowed], norm, 0.7).min())
     assert len(after.merge(every)) == len(after)
-    # A contrast class between two others can hold a sliver of the rows, which a search may miss.
-    assert len(ratios) >= possible - (contrast is not None)
+    assert len(ratios) == possible
     assert min(ratios) > 1 - 1e-9 and np.mean(ratios) < 1.01
 
 
@@ -152,7 +151,7 @@ def test_changes_are_in_original_units_and_respect_bounds():
     train = pd.DataFrame({"duration": [6, 48, 72], "<b>": [0.5, 1.5, 2.5]})
 
     def model(x):
-        return x[:, :1] - 31.5
+        return x[:, :1] + 1e-3 * x[:, 1:] - 31.5
 
     classifier = fr.tabular_classifier(model, train, threshold=0)
     assert classifier.changes(fr.robustness(classifier, train.iloc[1])) == [["duration 48 → 31"]]
@@ -191,8 +190,6 @@ def test_bad_tables_are_named():
         ((), {}, "give the encoder"),
         ((encoder,), {"frozen": ["agee"]}, "frozen names"),
         ((encoder,), {"switch_cost": 0}, "positive"),
-        ((encoder_of(train, prep.PolynomialFeatures()),), {}, "one term per column"),
-        ((encoder_of(train, prep.KBinsDiscretizer(3, strategy="uniform")),), {}, "bins"),
     ]:
         with pytest.raises(ValueError, match=message):
             fr.tabular_classifier(network, train, *arguments, **options)

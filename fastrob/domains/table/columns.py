@@ -4,23 +4,24 @@ A number is one element in its own units, followed by a flag if it can be missin
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 
 from fastrob.checks import InputError
+from fastrob.domains.table.rulers import Floats, Ruler, ruler_for
 from fastrob.model.classifier import Variable
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
-Floats = npt.NDArray[np.float64]
-
 MOST_CATEGORIES = 2000
 # An integer column with no wider a range than this is searched value by value, like a category.
 FEW_STEPS = 12
+_LANDMARKS = 256
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Number:
     scale: float
     typical: float  # a training value, which also fills the place of a missing one
     may_be_missing: bool
+    ruler: Ruler
+    landmarks: Sequence[float] = field(repr=False)
 
     @property
     def width(self) -> int:
@@ -45,23 +48,23 @@ class Number:
     def variable(self) -> Variable:
         span = int(self.upper - self.lower) if self.few_steps else 0
         steps = [step for step in range(-span, span + 1) if step] if self.few_steps else None
-        return Variable(self.width, self.scale, False, self.whole, steps)
+        return Variable(self.width, self.scale, False, self.whole, steps, landmarks=self.landmarks)
 
     def elements(self, cells: "Series[Any]") -> Floats:
-        values = numbers_of(cells)
+        values = numbers_of(cells, self.ruler)
         missing = np.isnan(values)
         if not self.may_be_missing:
             refuse(cells, missing, "no training row misses it; fill it in as the model expects")
         if self.whole:
-            refuse(
-                cells, ~missing & (values % 1 != 0), "it holds whole numbers; or say which do with integer="
-            )
+            steps = getattr(self.ruler, "tick", None)
+            held = "whole numbers" if steps is None else f"whole steps of {steps}"
+            refuse(cells, ~missing & (values % 1 != 0), f"it holds {held}; or say which do with integer=")
         return np.stack([np.where(missing, self.typical, values), missing], 1)[:, : self.width]
 
-    def cells(self, elements: Floats) -> Floats:
-        return (
-            np.where(elements[:, -1] > 0, np.nan, elements[:, 0]) if self.may_be_missing else elements[:, 0]
-        )
+    def cells(self, elements: Floats) -> "Series[Any]":
+        """The nearest valid cells."""
+        values = elements[:, 0].round() if self.whole else elements[:, 0]
+        return self.ruler.cells(np.where(elements[:, 1:].sum(1) > 0.5, np.nan, values))
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class Category:
     cost: float
     may_be_missing: bool
     takes_unseen: bool
+    dtype: Any = object  # of the training column
 
     @property
     def width(self) -> int:
@@ -94,8 +98,18 @@ class Category:
         refuse(cells, codes < 0, f"the training rows have only {list(places)!r:.300}")
         return (codes[:, None] == np.arange(self.width)).astype(np.float64)
 
-    def cells(self, elements: Floats) -> npt.NDArray[Any]:
-        return np.fromiter(self.values, object)[elements.argmax(1)]
+    def cells(self, elements: Floats) -> "Series[Any]":
+        """The nearest valid cells. Their dtype is wider than the column's own only if one needs that."""
+        import pandas as pd
+
+        places = elements.argmax(1)
+        usual, every = self._typed
+        values = usual if places.max(initial=0) < len(usual) else every
+        return pd.Series(values.array.take(places), dtype=values.dtype, copy=False)
+
+    @cached_property
+    def _typed(self) -> tuple["Series[Any]", "Series[Any]"]:
+        return as_cells(self.values[: self.choices], self.dtype), as_cells(self.values, self.dtype)
 
 
 Column = Number | Category
@@ -107,17 +121,16 @@ def refuse(cells: "Series[Any]", wrong: npt.NDArray[np.bool_], why: str) -> None
         raise InputError(row, f"has {cells.tolist()[row]!r} in column {cells.name!r}, but {why}")
 
 
-def numbers_of(cells: "Series[Any]") -> Floats:
-    import pandas as pd
-
-    values: Floats = pd.to_numeric(cells, errors="coerce").to_numpy(np.float64, na_value=np.nan)
-    refuse(cells, ~np.isfinite(values) & cells.notna().to_numpy(), "it must hold finite numbers")
+def numbers_of(cells: "Series[Any]", ruler: Ruler) -> Floats:
+    values = ruler.numbers(cells)
+    refuse(cells, ~np.isfinite(values) & cells.notna().to_numpy(), f"it must hold {ruler.holds}")
     return values
 
 
-def number_column(cells: "Series[Any]", whole: bool | None, bounds: Any, scale: float | None) -> Number:
+def number_column(cells: "Series[Any]", whole: bool | None, bounds: Any, scale: Any) -> Number:
     """The range, spread and wholeness are those of the training values, unless given."""
-    values = numbers_of(cells)
+    ruler = ruler_for(cells)
+    values = numbers_of(cells, ruler)
     known = np.sort(values[~np.isnan(values)])
     if len(known) == 0:
         raise ValueError(f"column {cells.name!r} is empty in every training row; drop it")
@@ -125,27 +138,38 @@ def number_column(cells: "Series[Any]", whole: bool | None, bounds: Any, scale: 
     if np.shape(bounds) != (2,):
         raise TypeError(f"bounds for {cells.name!r} must be a pair (lower, upper), not {bounds!r}")
     lower, upper = (
-        float(own if side is None else side) for side, own in zip(bounds, known[[0, -1]], strict=True)
+        float(own if side is None else ruler.numbers(as_cells([side], cells.dtype))[0])
+        for side, own in zip(bounds, known[[0, -1]], strict=True)
     )
+    if np.isnan([lower, upper]).any():
+        raise TypeError(f"bounds for {cells.name!r} must be {ruler.holds} or None, not {bounds!r}")
     if whole:
         lower, upper = float(np.ceil(lower)), float(np.floor(upper))
     if not lower <= upper:
         raise ValueError(f"bounds for {cells.name!r} leave no value: they are ({lower:g}, {upper:g})")
-    if scale is None:
-        scale = float(known.std()) if known[0] < known[-1] else 1.0
-    return Number(
-        cells.name, whole, lower, upper, scale, float(known[len(known) // 2]), len(known) < len(values)
-    )
+    spread = float(known.std()) if known[0] < known[-1] else 1.0
+    scale = spread if scale is None else positive("scale", ruler.length(scale))
+    landmarks = np.unique(np.quantile(known, np.linspace(0, 1, _LANDMARKS), method="nearest")).tolist()
+    typical, missing = float(known[len(known) // 2]), len(known) < len(values)
+    return Number(cells.name, whole, lower, upper, scale, typical, missing, ruler, landmarks)
 
 
-def category_column(cells: "Series[Any]", cost: float, takes_unseen: bool) -> Category:
+def positive(name: str, value: Any) -> float:
+    if not 0 < value < np.inf:
+        raise ValueError(
+            f"{name} must be positive and finite, not {value}; use frozen for a column that cannot change"
+        )
+    return float(value)
+
+
+def category_column(cells: "Series[Any]", cost: float) -> Category:
     choices, missing = cells.dropna().drop_duplicates().tolist(), cells[cells.isna()].head(1).tolist()
     if len(choices) > MOST_CATEGORIES:
         raise ValueError(
             f"column {cells.name!r} has {len(choices):,} categories, past the limit of {MOST_CATEGORIES:,}; "
             "drop it if it is an identifier, convert it if it holds numbers or dates, or merge rare values"
         )
-    return Category(cells.name, (*choices, *missing), len(choices), cost, bool(missing), takes_unseen)
+    return Category(cells.name, (*choices, *missing), len(choices), cost, bool(missing), False, cells.dtype)
 
 
 def as_points(columns: Sequence[Column], frame: "DataFrame") -> Floats:
@@ -156,21 +180,18 @@ def by_column(columns: Sequence[Column], points: Floats) -> list[Floats]:
     return np.split(points, np.cumsum([column.width for column in columns])[:-1], 1)
 
 
-def with_cells(
-    cells: "Series[Any]", changed: npt.NDArray[np.bool_], values: npt.NDArray[Any]
-) -> "Series[Any]":
-    """`cells` with new values where `changed`, in their own dtype if that holds them exactly."""
+def as_cells(values: Sequence[Any] | npt.NDArray[Any], dtype: Any) -> "Series[Any]":
+    """`values` in `dtype`, if that holds them exactly, and otherwise in one that does."""
     import pandas as pd
 
-    merged = pd.Series(np.where(changed, values, cells.to_numpy(object)), cells.index, object, cells.name)
-    if isinstance(cells.dtype, pd.CategoricalDtype):
-        added = [
-            one for one in dict.fromkeys(values[changed]) if one not in cells.cat.categories and pd.notna(one)
-        ]
-        return merged.astype(cells.cat.add_categories(added).dtype)
+    plain = pd.Series(np.fromiter(values, object), dtype=object)
+    known = plain.notna()
+    if isinstance(dtype, pd.CategoricalDtype):
+        added = [one for one in plain[known].unique() if one not in dtype.categories]
+        return plain.astype(pd.Categorical([], dtype=dtype).add_categories(added).dtype)
     try:
-        typed = merged.astype(cells.dtype)
+        typed = plain.astype(dtype)
     except (TypeError, ValueError, OverflowError):
-        return merged.infer_objects()
-    exact = (typed.astype(object).eq(merged) | (typed.isna() & merged.isna())).all()
-    return typed if exact else merged.infer_objects()
+        return plain.infer_objects()
+    exact = typed.notna().equals(known) and typed[known].tolist() == plain[known].tolist()
+    return typed if exact else plain.infer_objects()

@@ -76,7 +76,7 @@ def read_dummies(train: "DataFrame", one_hot: Any) -> Dummies:
 
 
 def _binary(train: "DataFrame") -> list[Any]:
-    return [name for name in train.columns if train[name].isin([0, 1, False, True]).all()]
+    return [name for name in train.columns if train[name].astype(object).isin([0, 1, False, True]).all()]
 
 
 def _found(train: "DataFrame") -> dict[str, Sequence[str]]:
