@@ -68,7 +68,3 @@ class Caps:
         cap, knee = self.failure[:, None], self.failure[:, None] / 2
         squeezed = cap - knee.square() / epsilon
         return squeezed.where(self.unbounded[:, None] & (epsilon > knee), epsilon.minimum(cap))
-
-
-def failure_cap(problem: Problem, owners: Tensor, size: Tensor) -> Tensor:
-    return Caps.of(problem, owners, size).failure

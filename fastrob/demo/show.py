@@ -15,7 +15,7 @@ from fastrob.explainers import METHODS, Explanation, explain
 from fastrob.model import Classifier
 
 _METHODS = ("greedy-as", "grad", "random")
-_SHOWN_DIGITS, _MAP_INCHES = 6, (1.9, 2.6)
+_SHOWN_DIGITS, _MAP_INCHES = 6, (1.9, 2.95)
 # Marks the pictures as the demo's own, which it may replace.
 _SIGNATURE = {"Software": "fastrob demo"}
 

@@ -26,5 +26,5 @@ def style_of(panel: Panel) -> Style:
     if panel.names is None and series.fits(panel.x.shape):
         return Style(series.draw, (6.0, 2.4))
     if panel.values is None and heatmap.fits(panel.x.shape):
-        return Style(heatmap.draw, (2.8, 3.5))
+        return Style(heatmap.draw, (2.6, 3.65))
     return Style(bars.draw, (4.0, 2.8), None if panel.values is None else bars.html)

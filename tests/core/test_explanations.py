@@ -35,6 +35,8 @@ def test_scores_are_each_features_share_of_the_flip_and_zero_without_an_effect(d
     ("method", "options"),
     [
         ("greedy", {}),
+        ("banzhaf", {}),
+        ("greedy-as", {"estimator": "regression"}),
         ("greedy-as", {"estimator": "paired"}),
     ],
 )

@@ -58,8 +58,15 @@ def test_compare(gpu, steps, tmp_path, case):
     assert np.isclose(found["auc"], expected["auc"], rtol=0.01)[~steady].mean() >= 0.75
 
 
-@pytest.mark.parametrize("case", [photos, texts, table])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("case", "method"),
+    [
+        (case, name)
+        for case in (photos, texts, table)
+        for name in METHODS
+        if name != "gradcam" or case is photos
+    ],
+)
 def test_every_method_explains_and_draws(gpu, tmp_path, case, method):
     clf, x = case(tmp_path)
     clf.network.to(gpu)

@@ -160,7 +160,9 @@ def with_splits(probe: Probe, columns: Sequence[Column], splits: Splits) -> list
             curve, order = features[:, feature], np.argsort(features[:, feature])
             if not ((np.diff(curve) > 0).all() or (np.diff(curve) < 0).all()):
                 return column
-            cuts.append(np.interp((splits.thresholds or {}).get(feature, np.empty(0)), curve[order], values[order]))
+            cuts.append(
+                np.interp((splits.thresholds or {}).get(feature, np.empty(0)), curve[order], values[order])
+            )
         ends = np.unique(np.concatenate(cuts))
         marks = np.concatenate([ends[[0, -1]], (ends[1:] + ends[:-1]) / 2])
         return replace(column, landmarks=np.unique(marks.round() if column.whole else marks).tolist())
