@@ -1,6 +1,6 @@
 """From one input of a problem and a mask to a network of margins, which is checked against the model."""
 
-from dataclasses import replace
+import math
 from numbers import Real
 from typing import Any
 
@@ -13,10 +13,10 @@ from fastrob.checks import generator
 from fastrob.model.space import rows_of
 from fastrob.proofs.affine import Affine, Source, UnsupportedError
 from fastrob.proofs.branching import Verdict, prove
+from fastrob.proofs.domains import least_steps, need_true_model
 from fastrob.proofs.network import layers_of, outputs_at
 from fastrob.proofs.region import Region
 from fastrob.proofs.tracing import traced
-from fastrob.solver.choice import replaces_words
 from fastrob.solver.problem import Problem
 
 TIME_LIMIT = 10.0
@@ -33,7 +33,7 @@ class Prover:
 
     def __init__(self, problem: Problem, row: int, mask: Tensor) -> None:
         space = problem.space
-        _need_own_model(problem)
+        need_true_model(problem)
         self._problem, self._source = problem, space.everyone[row : row + 1]
         self._free = space.elements(mask[None], self._source)[0].nonzero()[:, 0]
         self._x, self._scale = space.x[row].double(), space.scale[self._free].double()
@@ -44,11 +44,14 @@ class Prover:
             for side in (space.lower, space.upper)
         )
         self._low, self._high = (lower / self._scale).clamp(max=0), (upper / self._scale).clamp(min=0)
+        self._least_steps = least_steps(problem, row)[self._free]
 
         move = Source(torch.zeros_like(self._scale), torch.zeros_like(self._scale))
         point = (move.through(self._placed, self._scale) + self._x).through(lambda one: one[None])
         logits, rounding = traced(lambda at: problem.logits(at, self._source), space.x[self._source], point)
         margins, self._rivals = self._margins(logits)
+        if problem.classifier.variables is not None:  # A table's own columns may be float32.
+            rounding = max(rounding, torch.finfo(torch.float32).eps)
         self._layers = layers_of(margins, move, rounding)
         self._check()
 
@@ -59,11 +62,15 @@ class Prover:
 
     def attempt(self, radius: float, deadline: float, quick: bool = False) -> Verdict:
         """For moves up to `radius`, which may be inf. A verdict's move is over all elements, (n,)."""
-        region = Region.within(self._low, self._high, self._problem.norm, radius * _RADIUS_SLACK)
+        radius *= _RADIUS_SLACK
+        low, high = (side.where(self._least_steps <= radius, 0) for side in (self._low, self._high))
+        region = Region.within(low, high, self._problem.norm, radius)
         verdict = prove(self._layers, region, self._problem.goal.needs_all, deadline, quick)
         if verdict.move is None:
             return verdict
-        return replace(verdict, move=self._placed(verdict.move, 1).to(self._problem.space.x.dtype))
+        # Part of a switch of category or of a whole step is no real input, and so has no margin.
+        margin = math.inf if (verdict.move * self._least_steps).any() else verdict.margin
+        return Verdict(False, self._placed(verdict.move, 1).to(self._problem.space.x.dtype), margin)
 
     def _placed(self, move: Tensor, scale: Tensor | float) -> Tensor:
         return torch.zeros_like(self._x).index_add(0, self._free, move * scale)
@@ -96,13 +103,6 @@ class Prover:
                 f"the traced network misses the model's margins by {float(miss):.3g}, so the model does "
                 "something that fastrob could not follow"
             )
-
-
-def _need_own_model(problem: Problem) -> None:
-    if replaces_words(problem):
-        raise UnsupportedError("its epsilon counts replaced words, and proofs are about moves of numbers")
-    if problem.classifier.original(problem.batch) is not None:
-        raise UnsupportedError("its rows pass through an encoder outside torch, which a proof cannot follow")
 
 
 def checked_time_limit(seconds: Any) -> float:

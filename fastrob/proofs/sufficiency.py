@@ -1,6 +1,5 @@
 """The fewest features that, held fixed, keep a prediction: attacks propose, and a proof confirms."""
 
-import math
 import time
 from numbers import Real
 from typing import Any
@@ -109,5 +108,5 @@ def _attempt(
         return None, None
     source = problem.space.everyone[row : row + 1]
     at_x = float(problem.goal.decisive(problem.clean[source], source)[0])
-    near = verdict.margin <= _NEAR_MISS * at_x and math.isfinite(verdict.margin)
-    return _OUT_OF_TIME if time.monotonic() >= deadline else _TOO_LOOSE, verdict.move if near else None
+    reason = _OUT_OF_TIME if time.monotonic() >= deadline else _TOO_LOOSE
+    return reason, verdict.move if verdict.margin <= _NEAR_MISS * at_x else None

@@ -1,7 +1,5 @@
-import itertools
 import math
 
-import pandas as pd
 import pytest
 import torch
 from matplotlib import pyplot
@@ -9,7 +7,7 @@ from torch import nn
 
 import fastrob as fr
 from benchmarks.exact import is_robust
-from tests.proofs.proof_cases import NORMS, built, enumerated_optimum, perceptron, uniform, ways_to_flip
+from tests.proofs.proof_cases import NORMS, enumerated_optimum, perceptron, uniform, ways_to_flip
 
 
 def sets_of(classifier, x, radius, **options):
@@ -58,20 +56,6 @@ def test_any_model_gets_a_set_by_attacks_and_the_reason_for_no_proof():
     found = sets_of(classifier, torch.full((1, 5), 0.1), 1, norm=math.inf)
     assert found.features() == [[1, 3]] and not found.proved and "asinh" in found.reasons[0]
     assert "proved=0/1" in repr(found)
-
-
-def test_a_table_gets_the_smallest_set_of_its_columns():
-    train = pd.DataFrame(
-        list(itertools.product((0.5, 1.5), "ab", (0.5, 2.5))), columns=["size", "kind", "age"]
-    )
-    model = built(lambda: nn.Linear(3, 1))
-    model.weight[0], model.bias[0] = torch.tensor([0.1, 3.0, 0.1]), -1
-
-    def encoder(frame):
-        return frame.assign(kind=frame["kind"] == "b").to_numpy(float)
-
-    found = fr.sufficient_set(fr.tabular_classifier(model, train, encoder, threshold=0), train[:1], 5)
-    assert found.features() == [["kind"]] and not found.proved and "encoder" in found.reasons[0]
 
 
 def test_the_plot_says_whether_a_set_is_proved():
