@@ -21,6 +21,8 @@ def need_true_model(problem: Problem) -> None:
     if replaces_words(problem):
         raise UnsupportedError("its epsilon counts replaced words, and proofs are about moves of numbers")
     classifier = problem.classifier
+    if any(one.blind for one in classifier.variables or ()):
+        raise UnsupportedError("it is an estimator, or reads a column in a way that has no gradient")
     if classifier.original(problem.batch) is not None:
         _need_affine(getattr(classifier, "encoder", classifier))
 
