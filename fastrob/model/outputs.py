@@ -30,7 +30,8 @@ def scores_of(output: Any, rows: int) -> Tensor:
     if sum(size > 1 for size in scores.shape[1:]) > 1:
         raise ValueError(
             f"the model returned shape {tuple(scores.shape)} for {rows} inputs; class scores have shape "
-            "(inputs, classes). For a regression or a forecast, give a tolerance"
+            "(inputs, classes). For a regression or a forecast, give a tolerance. Tensors that go with each "
+            "input belong in fastrob.Batch(x, args=...)"
         )
     return _flat(scores)
 

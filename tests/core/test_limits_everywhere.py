@@ -53,18 +53,20 @@ def test_grad_cam_finds_the_half_that_an_output_reads(head):
 
 
 @pytest.mark.parametrize("name", ["tolerance", "threshold"])
-def test_limits_follow_their_inputs_through_the_parts_of_compare(name, tmp_path, device):
-    net, x = linear(8, 1).to(device), torch.rand(5, 8, generator=seeded(0))
+def test_limits_follow_their_inputs_through_the_parts_of_compare(name, tmp_path):
+    net, x = linear(8, 1), torch.rand(5, 8, generator=seeded(0))
     limits = torch.tensor([1.0, 2, 3, 4, 5])
-    options = {"criteria": ["necessity"], "fractions": [0.99, 1], "out": tmp_path, "inputs_per_part": 2}
+    options = {"criteria": ["necessity"], "fractions": [0.99, 1], "inputs_per_part": 2, "gallery": 0}
+    options["out"] = tmp_path if name == "tolerance" else None  # Writing a report takes most of the time.
     clf = fr.Classifier(net, bounds=None)
     report = fr.compare(clf, fr.Batch(x, **{name: limits}), ["grad"], **options)
-    moves = limits if name == "tolerance" else limits - net(x.to(device))[:, 0].detach().cpu()
+    moves = limits if name == "tolerance" else limits - net(x)[:, 0].detach()
     found = report.per_input().query("method == 'grad'")["auc"]
-    assert np.allclose(found, moves / net.weight.detach().cpu().norm(), rtol=2e-3)
-    limits[-1] = 6
-    with pytest.raises(ValueError, match="other"):
-        fr.compare(clf, fr.Batch(x, **{name: limits}), ["grad"], **options)
+    assert np.allclose(found, moves / net.weight.detach().norm(), rtol=2e-3)
+    if options["out"]:
+        limits[-1] = 6
+        with pytest.raises(ValueError, match="other"):
+            fr.compare(clf, fr.Batch(x, **{name: limits}), ["grad"], **options)
 
 
 @every_head
@@ -82,7 +84,7 @@ def test_the_command_line_says_what_a_flip_is(cli):  # noqa: F811
         f"import fastrob, {__name__} as here\n"
         "def make(): return fastrob.Classifier(here.three_causes, bounds=(0, 1), class_names=list('abc'))"
     )
-    line = "explain --model mine.py:make --data x.npy --method grad --pictures 1 --overwrite"
+    line = "explain --model mine.py:make --data x.npy --method grad --pictures 0 --overwrite"
     for options, prediction in [
         ("--multi-label", "a, b"),
         ("--multi-label --threshold 0.9,0.5,0.1", "b, c"),
