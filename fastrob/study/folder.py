@@ -2,15 +2,12 @@
 
 import json
 import os
-import tokenize
-import zipfile
-import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fastrob.study.files import SCRATCH_PREFIX, write_atomically
+from fastrob.study.files import SCRATCH_PREFIX, UnsoundError, write_atomically
 from fastrob.study.manifest import FORMAT, Manifest, differences
 from fastrob.study.records import KEEPSAKES, Record
 
@@ -19,11 +16,6 @@ _KEYS = {"id", "settings", "methods", "data", "model", "reference", "versions"}
 _KEYS_BY_FORMAT = {1: _KEYS, FORMAT: _KEYS | {"parts", "shown", "finished", "mixed"}}
 # File browsers leave these in a folder that is empty to its owner.
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
-# What reading a file that is absent, cut short or overwritten raises.
-DAMAGE = (
-    *(FileNotFoundError, ValueError, KeyError, TypeError, EOFError, RuntimeError, SyntaxError),
-    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
-)
 
 
 class RunFolder:
@@ -86,7 +78,7 @@ class RunFolder:
         """None if the part is absent, damaged, or of other inputs than those with this digest."""
         try:
             record = Record.from_file(self._file(rows), keepsakes)
-        except DAMAGE:
+        except UnsoundError:
             return None
         if record.run != run:
             raise foreign_part(self._file(rows))

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fastrob.study.folder import DAMAGE, foreign_part
+from fastrob.study.files import UnsoundError, arrays_in
+from fastrob.study.folder import foreign_part
 from fastrob.study.results import ARRAYS, Results
 
 
@@ -21,10 +22,10 @@ def read_parts(folder: Path, manifest: dict[str, Any]) -> list[Results | None]:
 
 def _part(path: Path, run: str, start: int) -> Results | None:
     try:
-        with path.open("rb") as stream, np.load(stream, allow_pickle=False) as file:
+        with arrays_in(path) as file:
             notes = json.loads(file["notes"].tobytes())
             arrays = {name: file[name] for name in ARRAYS if name != "control"}
-    except DAMAGE:
+    except UnsoundError:
         return None
     if notes["run"] != run or arrays["position"][0] != start:
         raise foreign_part(path)

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fastrob.study.files import arrays_in
 from fastrob.study.identity import Outputs
 
 Array = NDArray[Any]
@@ -78,7 +79,7 @@ class Record:
     @classmethod
     def from_file(cls, path: Path, keepsakes: Collection[str]) -> Self:
         """Of the scores and witnesses, only those named are read."""
-        with path.open("rb") as stream, np.load(stream, allow_pickle=False) as file:
+        with arrays_in(path) as file:
 
             def with_arrays(fields: dict[str, Any]) -> dict[str, Any]:
                 for name, value in fields.items():
@@ -88,8 +89,8 @@ class Record:
                 return fields
 
             notes = json.loads(file["notes"].tobytes(), object_hook=with_arrays)
-        rankings = {}
-        for one in notes["rankings"]:
-            judged = {criterion: Judged(**fields) for criterion, fields in one["judged"].items()}
-            rankings[one["label"], one["goal"]] = Ranked(**one | {"judged": judged})
+            rankings = {}
+            for one in notes["rankings"]:
+                judged = {criterion: Judged(**fields) for criterion, fields in one["judged"].items()}
+                rankings[one["label"], one["goal"]] = Ranked(**one | {"judged": judged})
         return cls(**notes | {"outputs": Outputs(**notes["outputs"]), "rankings": rankings})

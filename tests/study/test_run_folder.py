@@ -107,7 +107,13 @@ def test_a_disk_that_fills_at_any_write_resumes(writes, tmp_path, monkeypatch, e
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda data: b"", lambda data: data[:200], lambda data: data[:90] + bytes(40) + data[130:]]
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:200],
+        lambda data: data[:90] + bytes(40) + data[130:],
+        lambda data: data[:-4] + b"\xff" + data[-3:],  # where the archive's index begins
+    ],
 )
 def test_a_damaged_part_is_made_again(damage, tmp_path, expected):
     run(tmp_path)
