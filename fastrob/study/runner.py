@@ -161,7 +161,7 @@ class Runner:
     @contextmanager
     def _open(self, index: int, rows: range, inputs: Any, stepper: Stepper | None = None) -> Iterator[Part]:
         """With the `stepper` of an earlier part, a GPU replays the graphs that it has captured."""
-        question = dict(self.question, stepper=stepper)
+        question: dict[str, Any] = dict(self.question, stepper=stepper)
         question["contrast"] = following("contrast", question["contrast"], rows, self.count, 1)
         # The first inputs keep the seed, so that a small run agrees with `explain` and `evaluate`.
         if place := rows.start // self.size:
