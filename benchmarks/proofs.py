@@ -102,14 +102,18 @@ def fame(options: argparse.Namespace) -> str:
             one, own_seconds = _timed(fr.sufficient_set, classifier, digit[None], **question)
             runs.append([own_seconds, *_timed(exact.is_robust, plain, digit, ~one.mask[0], fame.RADIUS)])
         own, confirmed, milp = torch.tensor(runs).T
-        speeds = [f"{own.mean():.2f}", f"{milp.mean():.2f}", f"{milp.sum() / own.sum():.1f}"]
+        speeds = [f"{milp.mean():.2f}", f"{own.mean():.2f}", f"{milp.mean() / own.mean():.1f}"]
+        speeds.append(f"{milp.mean() * len(x) / seconds:.1f}")
         times.append([name, f"{int(confirmed.sum())} of {len(runs)}", *speeds])
     size_table = record.table(
         ["network", "proved", "mean size", "FAME's", "ratio", "CPU seconds each"], sizes
     )
-    time_table = record.table(["network", "milp agrees", "fastrob, CPU seconds", "milp", "speed-up"], times)
+    time_table = record.table(
+        ["network", "milp agrees", "milp, CPU seconds", "fastrob", "speed-up", "speed-up of the call above"],
+        times,
+    )
     return (
-        f"Sufficient sets in L∞ within {fame.RADIUS}, on FAME's networks and inputs.\n\n{size_table}\n\n"
+        f"Sufficient sets in L∞ within {fame.RADIUS}, on all FAME's inputs in one call.\n\n{size_table}\n\n"
         f"One in {options.every} of those inputs, each in a call of its own. fastrob finds the set and "
         f"proves it. `scipy.optimize.milp` only proves it, by a big-M program per rival.\n\n{time_table}"
     )

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from fastrob.cli.job import Job
 from fastrob.cli.results import Results, Row, checked_runner, first_cells, written
-from fastrob.explainers.options import Options
 from fastrob.proofs.prover import checked_time_limit
 from fastrob.proofs.sufficiency import checked_radius, smallest_sets
 from fastrob.study.runner import Part
@@ -24,7 +23,7 @@ def find_sets(
     budget: int | None,
     time_limit: float | None,
 ) -> None:
-    question = checked_radius(radius), Options("sufficiency", budget=budget), checked_time_limit(time_limit)
+    question = checked_radius(radius), budget, checked_time_limit(time_limit)
     results = Results(out, pictures, overwrite, _FILES, "set")
     results.check(job.data)
     loaded = job.load()

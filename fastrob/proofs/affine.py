@@ -24,7 +24,7 @@ class Affine:
 
     offset: Tensor  # the value where every source is zero
     size: Tensor  # the offset, worked out on absolute values
-    roundings: int = 0  # the most that any term goes through
+    roundings: int = 0  # at least as many as any term goes through, in whatever order a kernel sums
     run: Callable[..., Tensor] | None = None  # None for a constant or a source
     parts: tuple["Affine", ...] = ()
     weights: tuple[Tensor, ...] = ()
@@ -97,6 +97,8 @@ def combined(
     run: Callable[..., Tensor], parts: Sequence[Affine], weights: Sequence[Tensor] = (), roundings: int = 0
 ) -> Affine:
     offset = run(*(part.offset for part in parts), *weights)
+    if offset.dtype != torch.float64:
+        raise UnsupportedError("is given a dtype of its own")
     size = run(*(part.size for part in parts), *(one.abs() for one in weights))
     roundings += max(part.roundings for part in parts)
     return Affine(offset, size, roundings, run, tuple(parts), tuple(weights))

@@ -20,6 +20,7 @@ from fastrob.proofs.tracing import traced
 from fastrob.solver.problem import Problem
 
 TIME_LIMIT = 10.0
+MOST_OUTPUTS = 4096
 # Radii and scales are rounded to float32 on their way in and out.
 _RADIUS_SLACK = 1 + 1e-6
 # The traced network is compared with the model at random moves of these shares of the room.
@@ -78,6 +79,8 @@ class Prover:
     def _margins(self, logits: Affine) -> tuple[Affine, Tensor]:
         """The goal's finite margins, less the clearance within which the model's scores could tie."""
         problem, classes = self._problem, logits.shape[1]
+        if classes > MOST_OUTPUTS:
+            raise UnsupportedError(f"it has {classes:,} outputs, and proofs take up to {MOST_OUTPUTS:,}")
         corners = torch.eye(classes + 1, dtype=torch.float64, device=self._x.device)[:, 1:]
         margins = problem.goal.margins(corners, self._source.expand(classes + 1))
         rivals = margins[0].isfinite().nonzero()[:, 0]

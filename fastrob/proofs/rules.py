@@ -6,7 +6,8 @@ A rule takes the call, and then the call's own arguments with an `Affine` for ea
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -32,12 +33,13 @@ class Call:
 
 Rule = Callable[..., Affine | list[Affine]]
 RULES: dict[str, Rule] = {}
+R = TypeVar("R", bound=Rule)
 
 
-def _rule(names: str) -> Callable[[Rule], Rule]:
+def _rule(names: str) -> Callable[[R], R]:
     """A star in a name stands for 1d, 2d and 3d."""
 
-    def register(rule: Rule) -> Rule:
+    def register(rule: R) -> R:
         RULES.update({name.replace("*", f"{axes}d"): rule for name in names.split() for axes in (1, 2, 3)})
         return rule
 
@@ -90,12 +92,12 @@ def _add(call: Call, x: Any, other: Any, *, alpha: float = 1) -> Affine:
 
 
 @_rule("sub subtract")
-def _subtract(call: Call, x: Any, other: Any, *, alpha: float = 1) -> Affine | list[Affine]:
+def _subtract(call: Call, x: Any, other: Any, *, alpha: float = 1) -> Affine:
     return _add(call, x, other, alpha=-alpha)
 
 
 @_rule("rsub")
-def _subtract_from(call: Call, x: Any, other: Any) -> Affine | list[Affine]:
+def _subtract_from(call: Call, x: Any, other: Any) -> Affine:
     return _add(call, other, x, alpha=-1)
 
 
@@ -117,7 +119,7 @@ def _divide(call: Call, x: Any, other: Any) -> Affine:
 
 
 @_rule("addcmul")
-def _add_product(call: Call, start: Any, x: Any, other: Any) -> Affine | list[Affine]:
+def _add_product(call: Call, start: Any, x: Any, other: Any) -> Affine:
     return _add(call, start, _multiply(call, x, other))
 
 
@@ -130,8 +132,8 @@ def _matrix_product(call: Call, x: Any, other: Any) -> Affine:
 
 
 @_rule("addmm")
-def _add_matrix_product(call: Call, start: Any, x: Any, other: Any) -> Affine | list[Affine]:
-    return _biased(_matrix_product(call, x, other), start)  # type: ignore[arg-type]
+def _add_matrix_product(call: Call, start: Any, x: Any, other: Any) -> Affine:
+    return _biased(_matrix_product(call, x, other), start)
 
 
 @_rule("linear")
@@ -150,8 +152,14 @@ def _convolve(call: Call, x: Affine, weight: Tensor, bias: Any = None, *args: An
 
 
 @_rule("batch_norm")
-def _batch_norm(
-    call: Call,
+def _batch_norm(call: Call, x: Affine, *args: Any, **kwargs: Any) -> Affine:
+    if call.function is functional.batch_norm:
+        return _normalised(x, *args, **kwargs)
+    weight, bias, mean, variance, training, momentum, eps, _ = args  # as the operator orders them
+    return _normalised(x, mean, variance, weight, bias, training, momentum, eps)
+
+
+def _normalised(
     x: Affine,
     running_mean: Tensor,
     running_var: Tensor,
@@ -196,12 +204,12 @@ def _leaky_relu(call: Call, x: Affine, negative_slope: Any = 0.01, inplace: bool
 
 
 @_rule("prelu")
-def _parametric_relu(call: Call, x: Affine, weight: Tensor) -> Affine | list[Affine]:
+def _parametric_relu(call: Call, x: Affine, weight: Tensor) -> Affine:
     return _leaky_relu(call, x, x.weight(weight).view(-1, *[1] * (len(x.shape) - 2)))
 
 
 @_rule("abs")
-def _absolute(call: Call, x: Affine) -> Affine | list[Affine]:
+def _absolute(call: Call, x: Affine) -> Affine:
     return _leaky_relu(call, x, -1)
 
 
@@ -223,11 +231,11 @@ def _extreme(call: Call, x: Any, other: Any) -> Affine:
 
 
 @_rule("amax max")
-def _largest(call: Call, x: Affine, dim: Any, keepdim: bool = False) -> Affine | list[Affine]:
+def _largest(call: Call, x: Affine, dim: Any, keepdim: bool = False) -> Affine:
     if isinstance(dim, Affine | Tensor):
         return x.maximum(dim)
     for axis in [dim] if isinstance(dim, int) else dim:
-        x = _pooled(x, axis, x.offset.new_ones(1, x.shape[axis]))
+        x = _pooled(x, axis, torch.amax)
     return _reshape(call, x)
 
 
@@ -242,23 +250,28 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Affine:
+    stride = stride or kernel_size
+    window = {"kernel_size": kernel_size, "stride": stride, "padding": padding, "dilation": dilation}
     for axis in range(-call.axes, 0):
-        window = [_along(one, axis) for one in (kernel_size, stride or kernel_size, padding, dilation)]
-        x = _pooled(x, axis, functional.max_pool1d(_identity(x, axis), *window, ceil_mode).T)
+        along = {name: _along(value, axis) for name, value in window.items()}
+        x = _pooled(x, axis, partial(functional.max_pool1d, ceil_mode=ceil_mode, **along), along["dilation"])
     return x
 
 
 @_rule("adaptive_max_pool*")
 def _adaptive_max_pool(call: Call, x: Affine, output_size: Any, return_indices: bool = False) -> Affine:
     for axis in range(-call.axes, 0):
-        x = _pooled(x, axis, functional.adaptive_max_pool1d(_identity(x, axis), call.shape[axis]).T)
+        x = _pooled(x, axis, partial(functional.adaptive_max_pool1d, output_size=call.shape[axis]))
     return x
 
 
-def _pooled(x: Affine, axis: int, windows: Tensor) -> Affine:
-    """The maxima along one axis, by rounds of pairs. `windows` (outputs, length) is 1 inside each window."""
-    inside, places = windows.topk(int(windows.sum(1).max()))
-    places, axis = places.where(inside > 0, places[:, :1]), axis % len(x.shape)
+def _pooled(x: Affine, axis: int, pool: Callable[[Tensor], Tensor], dilation: int = 1) -> Affine:
+    """The maxima along one axis, by rounds of pairs. `pool` takes the same maxima of a row (1, length)."""
+    axis %= len(x.shape)
+    row = torch.arange(x.shape[axis], dtype=torch.float64, device=x.offset.device)[None]
+    first, last = -pool(-row).long().view(-1, 1), pool(row).long().view(-1, 1)
+    steps = torch.arange(0, int((last - first).max()) + 1, dilation, device=row.device)
+    places = (first + steps).minimum(last)  # A short window repeats its last element.
     x = x.through(lambda one: one.index_select(axis, places.flatten()).unflatten(axis, places.shape))
     while x.shape[axis + 1] > 1:
         x = _half(x, axis + 1, first=True).maximum(_half(x, axis + 1, first=False))
@@ -271,19 +284,12 @@ def _half(x: Affine, axis: int, first: bool) -> Affine:
     return x.through(lambda one: one.narrow(axis, 0 if first else length // 2, (length + 1) // 2))
 
 
-def _identity(x: Affine, axis: int) -> Tensor:
-    return torch.eye(x.shape[axis], device=x.offset.device)
-
-
 def _along(value: Any, axis: int) -> Any:
     return value if isinstance(value, int) else value[axis % len(value)]
 
 
 def _biased(product: Affine, bias: Any) -> Affine:
-    """A kernel may begin its sum with the bias, which is then rounded as often as any term."""
-    if bias is None:
-        return product
-    return combined(torch.add, [product, product.lifted(bias)], roundings=1)
+    return product if bias is None else product + bias
 
 
 def _lifted(*values: Any) -> list[Affine]:

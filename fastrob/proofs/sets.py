@@ -1,16 +1,19 @@
 """Sets of features to hold fixed, sized by attacks alone. Each is the first so many of its input's order."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
 from fastrob.proofs.lower import starts_at
-from fastrob.solver import Jobs, Problem, Search, Solver, Status, solver_for
+from fastrob.solver import Jobs, Problem, Search, Status, solver_for
 
 # In a set of up to this many features, each is tried for whether the others can do without it.
 _MOST_TRIMMED = 16
 # Sizes are chosen where an attack failed, which favours its misses. So an unproved set meets a harder one.
 _FINAL_EFFORT = 4
+_FIRST_EFFORT = 0.25
 
 
 class Sets:
@@ -19,7 +22,7 @@ class Sets:
     def __init__(self, problem: Problem, radius: float, places: Tensor) -> None:
         """`places` (B, F) count from 0, with the features that cannot change last."""
         self._problem, self._radius, self._places = problem, radius, places.clone()
-        self._solver = solver_for(problem, graded=False)
+        self._solver = cache(lambda effort: solver_for(problem, Search(effort), graded=False))
         self._sizes = torch.zeros_like(problem.space.everyone)
         self._flips = torch.zeros_like(problem.space.x)  # moves, in units of scale
 
@@ -32,7 +35,14 @@ class Sets:
         """(F,)"""
         return (self._places[row] >= self._sizes[row]) & self._problem.space.counted[row]
 
-    def grow(self, rows: Tensor, stride: int = 1) -> None:
+    def propose(self) -> None:
+        """A weak attack finds too few flips, and so a size that a stronger one need only add to."""
+        space = self._problem.space
+        self.grow(space.everyone, space.features, _FIRST_EFFORT)
+        self.grow(space.everyone)
+        self._trim(space.everyone)
+
+    def grow(self, rows: Tensor, stride: int = 1, effort: float = 1) -> None:
         """Gives each the least size, from its present one, at which no flip is found.
 
         Sizes are tried at doubling strides until one holds, and are then bisected.
@@ -40,7 +50,7 @@ class Sets:
         too_few, enough = self._sizes[rows] - 1, self._problem.space.counted[rows].sum(1)
         while len(some := (enough - too_few > 1).nonzero()[:, 0]):
             sizes = (too_few + stride).minimum((too_few + enough) // 2)[some]
-            flipped = self._flipped(rows[some], sizes, self._solver)
+            flipped = self._flipped(rows[some], sizes, effort)
             too_few[some[flipped]], enough[some[~flipped]] = sizes[flipped], sizes[~flipped]
             stride *= 2
         self._sizes[rows] = enough
@@ -58,7 +68,7 @@ class Sets:
         order[size:] = order[size:][needs[order[size:]].argsort(descending=True, stable=True)]
         self._places[row], self._flips[row], self._sizes[row] = order.argsort(), move, size + 1
 
-    def trim(self, rows: Tensor) -> None:
+    def _trim(self, rows: Tensor) -> None:
         """Frees one feature after another from each small set, while no flip is found."""
         while len(rows := rows[(self._sizes[rows] > 1) & (self._sizes[rows] <= _MOST_TRIMMED)]):
             places = torch.arange(_MOST_TRIMMED, device=rows.device)
@@ -68,7 +78,7 @@ class Sets:
                 self._places[source] == place[:, None]
             )
             epsilon = self._flips.new_zeros(len(rows), _MOST_TRIMMED)
-            epsilon[owner, place] = self._attack(source, free, self._solver)[0]
+            epsilon[owner, place] = self._attack(source, free, 1)[0]
             farthest, place = epsilon.max(1)
             spare = self._is_safe(farthest)
             rows = rows[spare]
@@ -78,15 +88,14 @@ class Sets:
 
     def harden(self, rows: Tensor) -> None:
         """Grows each set until a hard search, begun afresh, finds no flip either."""
-        solver = solver_for(self._problem, Search(_FINAL_EFFORT), graded=False)
         while len(rows := rows[self._sizes[rows] < self._problem.space.counted[rows].sum(1)]):
             self._flips[rows] = 0
-            rows = rows[self._flipped(rows, self._sizes[rows], solver)]
+            rows = rows[self._flipped(rows, self._sizes[rows], _FINAL_EFFORT)]
             self._sizes[rows] += 1
             self.grow(rows)
 
-    def _flipped(self, rows: Tensor, sizes: Tensor, solver: Solver) -> Tensor:
-        epsilon, moves = self._attack(rows, self._places[rows] >= sizes[:, None], solver)
+    def _flipped(self, rows: Tensor, sizes: Tensor, effort: float) -> Tensor:
+        epsilon, moves = self._attack(rows, self._places[rows] >= sizes[:, None], effort)
         flipped = ~self._is_safe(epsilon)
         self._flips[rows[flipped]] = moves[flipped]
         return flipped
@@ -94,12 +103,12 @@ class Sets:
     def _is_safe(self, epsilon: Tensor) -> Tensor:
         return (epsilon > self._radius) | epsilon.isinf()
 
-    def _attack(self, source: Tensor, free: Tensor, solver: Solver) -> tuple[Tensor, Tensor]:
+    def _attack(self, source: Tensor, free: Tensor, effort: float) -> tuple[Tensor, Tensor]:
         """(k,) epsilon, which is 0 where the model was too unsteady to tell, and (k, n) the moves."""
         problem, space = self._problem, self._problem.space
         starts = starts_at(problem, self._flips[source], source)
         epsilon, moves = space.x.new_zeros(len(source)), torch.zeros_like(space.x[source])
-        for solved in solver.solve(Jobs(source, free.__getitem__), starts):
+        for solved in self._solver(effort).solve(Jobs(source, free.__getitem__), starts):
             unsteady = (solved.status == Status.UNVERIFIED) | (solved.status == Status.NONFINITE)
             epsilon[solved.ids] = solved.epsilon.where(~unsteady, 0)
             moves[solved.ids] = (solved.witness - space.x[source[solved.ids]]) / space.scale

@@ -17,7 +17,10 @@ from fastrob.proofs.prover import Prover, checked_time_limit
 from fastrob.proofs.result import SufficientSet
 from fastrob.proofs.sets import Sets
 from fastrob.solver import Problem, open_problem
+from fastrob.solver.choice import replaces_words
 
+# Of Greedy-AS, which by default takes over twice as many, for sets that are about 1 % smaller.
+_ROUNDS = 24
 # A proof also fails at a move that all but flips. It is worth more features if the margin left there is
 # less than this share of the input's own; a larger one means that the rounding cannot be bounded well.
 _NEAR_MISS = 0.05
@@ -48,11 +51,10 @@ def sufficient_set(
         time_limit: seconds for the proof of each input; 10 by default, and 0 for attacks alone.
     """
     radius, seconds = checked_radius(radius), checked_time_limit(time_limit)
-    options = Options("sufficiency", budget=budget)
     with open_problem(
         classifier, x, norm=norm, contrast=contrast, seed=seed, chunk_size=chunk_size
     ) as problem:
-        return smallest_sets(problem, radius, options, seconds)
+        return smallest_sets(problem, radius, budget, seconds)
 
 
 def checked_radius(radius: Any) -> float:
@@ -63,11 +65,12 @@ def checked_radius(radius: Any) -> float:
     return float(radius)
 
 
-def smallest_sets(problem: Problem, radius: float, options: Options, seconds: float) -> SufficientSet:
+def smallest_sets(problem: Problem, radius: float, budget: int | None, seconds: float) -> SufficientSet:
     space, before = problem.space, problem.model.gradients
+    is_continuous = problem.classifier.variables is None and not replaces_words(problem)
+    options = Options("sufficiency", budget=budget, rounds=_ROUNDS if is_continuous else None)
     sets = Sets(problem, radius, explained(problem, "greedy-as", options).ranks())
-    sets.grow(space.everyone, stride=space.features)
-    sets.trim(space.everyone)
+    sets.propose()
 
     reasons: list[str | None] = [None] * len(space)
     time_left, unsettled = [seconds] * len(space), space.everyone

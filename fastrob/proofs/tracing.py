@@ -93,12 +93,13 @@ class _Tracer(TorchFunctionMode):
         if name not in RULES:
             raise UnsupportedError("is neither affine nor made of ReLUs, as far as fastrob knows")
         call, rule = Call(func, name, outputs[0].shape), RULES[name]
+        if by_name.pop("out", None) is not None:
+            raise UnsupportedError("writes into a given tensor")
         try:
-            inspect.signature(rule).bind(call, *meant, **by_name)
-        except TypeError as error:
-            raise UnsupportedError(f"is called in a way that proofs do not know: {error}") from None
-        with torch.no_grad():
-            meanings = list(_within(rule(call, *meant, **by_name), Affine))
+            with torch.no_grad():
+                meanings = list(_within(rule(call, *meant, **by_name), Affine))
+        except (TypeError, AttributeError, RuntimeError) as error:
+            raise UnsupportedError(f"is called in a way that proofs do not cover ({error})") from error
         if args[0] is result and meanings[0] is not meant[0]:  # In place: its views no longer hold.
             self._meanings[_address(result)] = {}
         for place, output in enumerate(outputs):

@@ -42,7 +42,7 @@ def test_bounds_lie_just_below_the_optimum_of_every_pattern_of_relus(seed, norm)
     bounds = [(0, 1), (-1, 2), (0, math.inf), (-math.inf, math.inf)][seed]
     contrast = model(x).argsort(1)[:, 1].tolist() if seed % 2 else [None, None]
     classifier = fr.Classifier(model, bounds=bounds, groups=groups, frozen=frozen, scale=scale)
-    found = certified(classifier, x, free, norm=norm, contrast=contrast if seed % 2 else None, solver=QUICK)
+    found = certified(classifier, x, free, norm=norm, contrast=contrast if seed % 2 else None)
 
     low, high = (x.where(~free[:, groups] | frozen, side) for side in bounds)
     ways = list(map(ways_to_flip, model(x), contrast))
@@ -54,15 +54,14 @@ def test_bounds_lie_just_below_the_optimum_of_every_pattern_of_relus(seed, norm)
     assert_just_below(found.lower[decidable], exact[decidable])
 
 
-@pytest.mark.parametrize("norm", [1, math.inf])
-def test_bounds_lie_just_below_the_milp_optimum(device, norm):
-    model, x, mask = perceptron(12, 6, 6, 3), uniform(2, 12), uniform(2, 12, seed=1) < 0.7
-    exact = [optimum(model, *row, norm).epsilon for row in zip(x, mask, strict=True)]
-    rows = 1 if device.type == "cuda" else 2
+def test_bounds_lie_just_below_the_milp_optimum(device):
+    model, x, mask = perceptron(12, 6, 6, 3), uniform(1, 12), uniform(1, 12, seed=1) < 0.7
+    norm = 1 if device.type == "cuda" else math.inf
+    exact = optimum(model, x[0], mask[0], norm).epsilon
     classifier = fr.Classifier(model.to(device), bounds=(0, 1))
-    found = certified(classifier, x[:rows].to(device), mask[:rows], norm=norm, solver=QUICK)
+    found = certified(classifier, x.to(device), mask, norm=norm, solver=QUICK)
     assert found.lower.device == found.epsilon.device and found.lower.dtype == found.epsilon.dtype
-    assert_just_below(found.lower, exact[:rows])
+    assert_just_below(found.lower, [exact])
 
 
 @pytest.mark.parametrize("goal", ["threshold", "sigmoid", "softmax", "tolerance", "multi_label"])

@@ -11,7 +11,7 @@ from fastrob.proofs import network, relaxation, rules
 from fastrob.proofs.affine import Source
 from fastrob.proofs.region import Region
 from fastrob.proofs.tracing import traced
-from tests.proofs.proof_cases import NORMS, built, perceptron, uniform
+from tests.proofs.proof_cases import NORMS, built, uniform
 
 SHAPE = (1, 2, 5, 6)
 FILTERS, MATRIX, ROW = uniform(4, 2, 3, 3) - 0.5, uniform(6, 6) - 0.5, uniform(6, seed=1) - 0.5
@@ -42,6 +42,7 @@ CALLS = {
     "transposed": lambda x: F.conv_transpose2d(x, FILTERS[:2], ROW[:2], 2).clamp(-0.1, 0.2),
     "series": lambda x: F.max_pool1d(F.conv1d(F.pad(x[:, 0], (1, 1), "reflect"), MATRIX[:, :5, None]), 3, 2),
     "overlapping": lambda x: F.max_pool2d(x, 3, (2, 1), 1, ceil_mode=True).relu(),
+    "dilated": lambda x: F.max_pool2d(x, (2, 3), 1, 1, 2),
     "adaptive": lambda x: F.adaptive_max_pool2d(x, (2, 4)) + x.amax((2, 3), True) - x.max(1)[0].mean(),
     "averaged": lambda x: F.avg_pool2d(F.leaky_relu(x - 0.5, 0.2), 3, 2, 1, count_include_pad=False).sum(1),
     "saturated": lambda x: F.relu6(20 * x - 7) - F.hardtanh(3 - 4 * x) + F.prelu(x - 0.4, ROW[:2]),
@@ -54,7 +55,7 @@ CALLS = {
 
 
 def layers_at(function, x):
-    zeros = torch.zeros(x.numel(), dtype=torch.float64)
+    zeros = x.new_zeros(x.numel(), dtype=torch.float64)
     move = Source(zeros, zeros)
     output, rounding = traced(function, x, move.through(lambda one: one.view(x.shape)) + x)
     return network.layers_of(output, move, rounding)
@@ -91,13 +92,25 @@ def test_an_image_classifier_is_certified_through_its_normalisation(norm):
     assert 0.9 * found.epsilon <= found.lower < found.epsilon < math.inf
 
 
-def test_an_exported_program_is_certified():
-    model, x = perceptron(4, 4, 2), uniform(1, 4)
-    program = torch.export.export(model, (uniform(3, 4),))
-    exported, plain = (
-        fr.robustness(fr.Classifier(one, bounds=None), x, certify=True) for one in (program, model)
-    )
-    assert 0.98 * plain.epsilon <= exported.lower <= plain.epsilon
+def test_convolutions_are_replayed_on_the_gpu(gpu, monkeypatch):
+    monkeypatch.setattr(network, "_MOST_DENSE", 0)
+    bounds = []
+    for device in ("cpu", gpu):
+        layers, room = (
+            layers_at(built(Residual).to(device), uniform(*SHAPE).to(device)),
+            torch.ones(60).double(),
+        )
+        region = Region.within(-room.to(device), room.to(device), 2, 0.1)
+        relaxed = relaxation.Relaxation(layers, region, math.inf)
+        bounds.append(relaxed.bound(torch.eye(3).double().to(device), relaxed.lines_below(-1)).value)
+    assert bounds[1].is_cuda
+    torch.testing.assert_close(bounds[1].cpu(), bounds[0])
+
+
+def test_an_exported_program_is_traced_as_its_module_is():
+    model, x, moves = built(Residual), uniform(*SHAPE), uniform(3, 60).double()
+    exported = torch.export.export(model, (x,)).module()
+    torch.testing.assert_close(*(network.outputs_at(layers_at(one, x), moves) for one in (exported, model)))
 
 
 def changes_a_view(x):
@@ -124,6 +137,7 @@ def writes_into_a_constant(x):
         (lambda x: x + 0 * MATRIX[x.max(1)[1], :4], "could not follow"),
         (lambda x: x.bfloat16().float(), "bfloat16"),
         (lambda x: x.to(torch.float16), "works in torch.float16"),
+        (lambda x: F.linear(MATRIX[:2, :4], x).T, "linear is called in a way"),
         (changes_a_view, "changed in place"),
         (writes_into_a_constant, "changed in place"),
     ],
