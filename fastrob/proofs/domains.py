@@ -19,10 +19,10 @@ _AFFINE_ENCODERS = frozenset(
 def need_true_model(problem: Problem) -> None:
     """A table's model runs behind a measured copy of its encoder, which is exact only for some encoders."""
     if replaces_words(problem):
-        raise UnsupportedError("its epsilon counts replaced words, and proofs are about moves of numbers")
+        raise UnsupportedError("words are replaced here, and proofs are about moves of numbers")
     classifier = problem.classifier
     if any(one.blind for one in classifier.variables or ()):
-        raise UnsupportedError("it is an estimator, or reads a column in a way that has no gradient")
+        raise UnsupportedError("the model is an estimator, or reads a column in a way that has no gradient")
     if classifier.original(problem.batch) is not None:
         _need_affine(getattr(classifier, "encoder", classifier))
 
@@ -49,4 +49,4 @@ def _need_affine(encoder: Any) -> None:
     passes_through = name == "FunctionTransformer" and encoder.func is None
     if not (passes_through or name in _AFFINE_ENCODERS) or getattr(encoder, "clip", False):
         called = getattr(encoder, "__name__", type(encoder).__name__)
-        raise UnsupportedError(f"its encoder ({called}) runs outside torch, and is not known to be affine")
+        raise UnsupportedError(f"the encoder ({called}) runs outside torch, and is not known to be affine")

@@ -48,4 +48,6 @@ def _solved_game(payoffs: np.ndarray) -> tuple[float, np.ndarray, np.ndarray] | 
     below_each = np.hstack([-payoffs / (np.abs(payoffs).max() or 1), np.ones((rows, 1))])
     bounds = [(0, None)] * columns + [(None, None)]
     found = linprog(-last, below_each, np.zeros(rows), 1 - last[None], [1], bounds)
-    return (found.x[-1], found.x[:-1].clip(min=0), -found.ineqlin.marginals) if found.success else None
+    if not found.success or found.x is None:
+        return None
+    return found.x[-1], found.x[:-1].clip(min=0), -found.ineqlin.marginals

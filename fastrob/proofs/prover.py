@@ -80,7 +80,9 @@ class Prover:
         """The goal's finite margins, less the clearance within which the model's scores could tie."""
         problem, classes = self._problem, logits.shape[1]
         if classes > MOST_OUTPUTS:
-            raise UnsupportedError(f"it has {classes:,} outputs, and proofs take up to {MOST_OUTPUTS:,}")
+            raise UnsupportedError(
+                f"the model has {classes:,} outputs, and proofs take up to {MOST_OUTPUTS:,}"
+            )
         corners = torch.eye(classes + 1, dtype=torch.float64, device=self._x.device)[:, 1:]
         margins = problem.goal.margins(corners, self._source.expand(classes + 1))
         rivals = margins[0].isfinite().nonzero()[:, 0]
