@@ -22,8 +22,8 @@ SETTINGS = {
     "table, leak": (partial(tables.credit, ("leak",)), tables.ARCHITECTURES),
     "table, interaction": (partial(tables.credit, ("first", "second")), tables.ARCHITECTURES),
 }
-_PAGE = """**How often the top feature is a planted cause, or in an image a pixel next to one.** A model knows a
-marker by its contrast with the pixels around it, so these are part of the cause.
+_PAGE = """**How often the top feature is a planted cause, or in an image a pixel next to one.** A model
+knows a marker by its contrast with the pixels around it, so these are part of the cause.
 
 {near}
 
@@ -44,7 +44,8 @@ ahead of the cause. The figure is the mean of Kendall's tau for each input, with
 more: {below}.
 
 Each setting has {count} inputs for each of its models: {models}. Undoing the cause changes the prediction of
-every input. All methods run with their defaults, and gradient methods not on trees. The photos are crops of
+every input. All methods run with their defaults, and gradient methods not on trees. On images, EG and
+"Greedy-AS, background" are given 48 training images. The photos are crops of
 40 pixels a side."""
 
 
@@ -75,7 +76,7 @@ def markdown(results: dict[str, list[Scored]], count: int, split: str) -> str:
         f"{method} on {criterion} ({setting}, {architecture})"
         for setting, models in results.items()
         for architecture, one in zip(SETTINGS[setting][1][split], models, strict=True)
-        for method, criterion in one.below_random
+        for method, criterion in sorted(one.below_random)
     ]
     kinds = {"images": images, "text": texts, "tables": tables}
     return _PAGE.format(

@@ -1,6 +1,10 @@
 """How often each method finds a planted cause, and how well each criterion knows a better ranking."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import or_
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +16,6 @@ from benchmarks.truth.planting import Planted
 from fastrob.criteria import DEFAULT_FRACTIONS, HIGHER_IS_BETTER, evaluate_together
 from fastrob.explainers import METHODS
 
-OURS, OURS_FOR_SUFFICIENCY = "Greedy-AS", "Greedy-AS, sufficiency"
 # The true ranking is corrupted by putting these shares of the features ahead of the cause.
 DEPTHS = (0, 0.1, 0.2, 0.3, 0.4, 0.5)
 # A method counts as finding the cause if it does so in this share of the inputs.
@@ -21,10 +24,14 @@ FINDS = 0.5
 
 @dataclass(frozen=True)
 class Scored:
-    found: dict[str, fr.Localisation]  # by method
-    near: dict[str, Tensor]  # (inputs,) whether the top feature is a cause, or a pixel next to one
-    below_random: list[tuple[str, str]]  # methods that find the cause, and a criterion that puts them there
-    agreement: dict[str, Tensor]  # by criterion, (inputs,) Kendall's tau with the order of DEPTHS
+    # By method: (inputs,) whether the top feature is a cause, or a pixel next to one, and the strict scores.
+    near: dict[str, Tensor] = field(default_factory=dict)
+    found: dict[str, fr.Localisation] = field(default_factory=dict)
+    below_random: set[tuple[str, str]] = field(default_factory=set)  # methods, with the criterion
+    agreement: dict[str, Tensor] = field(default_factory=dict)  # by criterion, (inputs,) Kendall's tau
+
+    def __or__(self, other: "Scored") -> "Scored":
+        return Scored(*map(or_, vars(self).values(), vars(other).values()))
 
 
 def scored(planted: Planted) -> Scored:
@@ -33,17 +40,43 @@ def scored(planted: Planted) -> Scored:
         METHODS[name].title: fr.explain(*given, name, **planted.options.get(name, {}))
         for name in planted.methods
     }
-    ours = {OURS: fr.explain(*given), OURS_FOR_SUFFICIENCY: fr.explain(*given, criterion="sufficiency")}
-    found = {title: fr.localisation(*given, one, planted.causes) for title, one in (made | ours).items()}
-    rim = max_pool2d(planted.causes.float(), 3, 1, 1) if planted.causes.ndim == 3 else planted.causes
-    near = {title: fr.localisation(*given, one, rim).hit for title, one in (made | ours).items()}
-    finders = {title: one for title, one in made.items() if near[title].float().mean() >= FINDS}
-    below = []
-    for title, criteria in zip(ours, (("necessity", "deletion"), ("sufficiency", "insertion")), strict=True):
-        pairs = fr.compare(*given, finders | {title: ours[title]}, criteria=criteria, gallery=0).pairwise()
-        lost = pairs[(pairs["first"] == "random") & pairs["distinct"]]
-        below += zip(lost["second"], lost["criterion"], strict=True)
-    return Scored(found, near, below, _agreement(planted))
+    baselines = _found(planted, made)
+    finders = {title: one for title, one in made.items() if baselines.near[title].float().mean() >= FINDS}
+    parts = [
+        baselines,
+        _ours(planted, "Greedy-AS", ("necessity", "deletion"), finders),
+        _ours(
+            planted, "Greedy-AS, sufficiency", ("sufficiency", "insertion"), finders, criterion="sufficiency"
+        ),
+    ]
+    if "eg" in planted.options:
+        parts.append(with_background(planted))
+    return reduce(or_, parts, Scored(agreement=_agreement(planted)))
+
+
+def with_background(planted: Planted) -> Scored:
+    """Greedy-AS, given the data that EG is given."""
+    return _ours(planted, "Greedy-AS, background", tuple(HIGHER_IS_BETTER), {}, **planted.options["eg"])
+
+
+def _found(planted: Planted, made: dict[str, fr.Explanation]) -> Scored:
+    given, causes = (planted.classifier, planted.x), planted.causes
+    rim = max_pool2d(causes.float(), 3, 1, 1) if causes.ndim == 3 else causes
+    return Scored(
+        found={title: fr.localisation(*given, one, causes) for title, one in made.items()},
+        near={title: fr.localisation(*given, one, rim).hit for title, one in made.items()},
+    )
+
+
+def _ours(
+    planted: Planted, title: str, criteria: Sequence[str], others: dict[str, fr.Explanation], **options: Any
+) -> Scored:
+    made = {title: fr.explain(planted.classifier, planted.x, **options)}
+    pairs = fr.compare(planted.classifier, planted.x, others | made, criteria=criteria, gallery=0).pairwise()
+    lost = pairs[(pairs["first"] == "random") & pairs["distinct"]]
+    return replace(
+        _found(planted, made), below_random=set(zip(lost["second"], lost["criterion"], strict=True))
+    )
 
 
 def corrupted(causes: Tensor) -> list[Tensor]:

@@ -17,7 +17,7 @@ from fastrob.solver.robustness import MOST_WITNESS_BYTES
 
 # Witnesses are held for one block of inputs at a time.
 _BLOCK_ELEMENTS = 2**25
-# Fresh searches come in two waves. The first takes every third mask, and the second goes by what it has found.
+# Fresh searches come in two waves. The first takes every third mask, and the second goes by its results.
 _WAVES, _FIRST_WAVE_STRIDE = 2, 3
 # A cell's effort is this multiple of this power of its curve's hardness, within these limits.
 _EFFORT, _POWER, _LEAST_EFFORT, _MOST_EFFORT = 0.07, 5.5, 1 / 3, 12

@@ -57,7 +57,8 @@ def explain(
         samples: a baseline's steps or samples per input.
         reference: what stands for "removed" in a baseline, written as for `evaluate`. By default it is the
             classifier's own, or else zero; for "bbmp", as for `evaluate`.
-        background: inputs to draw references from, for "eg" and "anchor".
+        background: inputs to draw references from, for "eg" and "anchor". With it, "greedy-as" moves each
+            element only towards its usual values there.
         pool: how a baseline's scores per element become scores per group, as for `evaluate`.
         layer: for "gradcam", a module of the model or its name. By default it is the last feature map.
         window: for "occlusion", "rise" and "lime" on images, the side of a cell in pixels or patches.

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch.nn.functional import normalize
 
 from fastrob.criteria.ranking import ranks_of, tie_seeds
 from fastrob.explainers.attacks import Attacker
+from fastrob.explainers.baselines.references import background_rows
 from fastrob.explainers.elimination import backward_elimination, schedule_for
 from fastrob.explainers.found import Found, in_order
 from fastrob.explainers.options import Options
@@ -27,6 +30,8 @@ Gains = Callable[[Tensor], Tensor]
 CHOSEN_SHARE = 0.45
 LEAST_BUDGET, MOST_BUDGET = 100, 10**6
 _BUDGETS = {"necessity": 1000, "sufficiency": 2500, "both": 3000}
+# Of each element's values in a background, this share at either end counts as unusual.
+_BACKGROUND_INPUTS, _UNUSUAL_SHARE = 256, 0.1
 _PAPER_ROUNDS = 9
 _PAPER_INCLUSION = 0.2
 _PAIRED_SUBSETS = 3
@@ -59,6 +64,8 @@ def forward_selection(counted: Tensor, gains_of: Gains, rounds: int, seeds: Tens
 
 def greedy_as(problem: Problem, options: Options) -> Found:
     """Gains are expected marginal contributions, so features that only matter together are seen."""
+    if options.background is not None:
+        problem = _within_usual_values(problem, options.background)
     if replaces_words(problem) and options.estimator is None:
         return greedy_as_on_words(problem, options, CHOSEN_SHARE)
     # Prices come from a relaxation, in which a tenth of a switch of category looks cheap.
@@ -82,6 +89,20 @@ def banzhaf(problem: Problem, options: Options) -> Tensor:
     """The weights of one regression, over subsets that hold each feature with probability one half."""
     gains = RegressionGains(problem, options, problem.space.everyone, 0.5)
     return gains(torch.zeros_like(problem.space.counted)).to(problem.space.x.dtype)
+
+
+def _within_usual_values(problem: Problem, background: Any) -> Problem:
+    """An element may move only towards its usual values, so a flip cannot use what real data never does."""
+    if problem.classifier.variables is not None or replaces_words(problem):
+        raise ValueError(
+            "Greedy-AS reads no background for tables and words, which keep to real values as it is"
+        )
+    space, rows = problem.space, background_rows(problem, background, _BACKGROUND_INPUTS).sort(0).values
+    unusual = int(_UNUSUAL_SHARE * len(rows))
+    lower, upper = space.x.minimum(rows[unusual]), space.x.maximum(rows[-1 - unusual])
+    return replace(
+        problem, space=replace(space, lower=lower.maximum(space.lower), upper=upper.minimum(space.upper))
+    )
 
 
 def _by_subsets(

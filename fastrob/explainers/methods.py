@@ -25,7 +25,10 @@ class Method:
 _MASKING, _CAPTUM = ("samples", "reference", "window"), ("captum.attr",)
 METHODS = {
     "greedy-as": Method(
-        "Greedy-AS", greedy.greedy_as, ("estimator", "budget", "rounds", "subsets", "solver"), True
+        "Greedy-AS",
+        greedy.greedy_as,
+        ("estimator", "budget", "rounds", "subsets", "solver", "background"),
+        True,
     ),
     "greedy": Method("Greedy", greedy.greedy, ("rounds", "solver"), True),
     "banzhaf": Method("One-step Banzhaf", greedy.banzhaf, ("subsets", "solver"), True),

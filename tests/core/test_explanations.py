@@ -44,6 +44,14 @@ def test_no_estimator_names_a_feature_without_an_effect(method, options, criteri
     assert sorted(explained(WEIGHTS, method, criterion=criterion, **options).top(9)[0]) == [1, 3, 6]
 
 
+def test_with_a_background_only_moves_towards_usual_values_count(device):
+    # The steepest element never varies in the data, and the next could only help by leaving it further.
+    weights, x = torch.tensor([9.0, -5, 2, 1], device=device), torch.tensor([[0.0, 0.1, 1, 1]], device=device)
+    background = torch.tensor([[0.0, 0, -1, -1], [0, 0.05, 1, 1]], device=device).repeat(10, 1)
+    assert fr.explain(weighted(weights), x).top(2) == [[0, 1]]
+    assert fr.explain(weighted(weights), x, background=background).top(4) == [[2, 3]]
+
+
 def test_bars_have_the_scores_lengths_and_say_which_way():
     found = explained(WEIGHTS)
     (axes,) = found.plot().axes
