@@ -90,6 +90,15 @@ def test_witnesses_are_real_rows_near_the_brute_force_optimum(norm, classes, con
     assert min(ratios) > 1 - 1e-9 and np.mean(ratios) < 1.01
 
 
+@pytest.mark.parametrize("norm", [1, 2])
+def test_more_effort_never_gives_a_larger_epsilon(norm):
+    train = loans().assign(rate=np.random.default_rng(1).normal(size=200))
+    encoder = encoder_of(train)
+    classifier = fr.tabular_classifier(network_for(inputs(encoder, train), 3), train, encoder)
+    found = [fr.robustness(classifier, train[:30], norm=norm, solver=fr.Search(one)) for one in (0.25, 1, 2)]
+    assert (torch.stack([one.epsilon for one in found]).diff(dim=0) <= 1e-7).all()
+
+
 def test_a_linear_model_in_standard_deviations_has_its_closed_form():
     train = pd.DataFrame(
         np.random.default_rng(0).normal(size=(200, 2)) * [1000, 0.01], columns=["big", "small"]

@@ -44,6 +44,9 @@ class TabularClassifier(Classifier):
         )
         route.check(sample, self._sample)
 
+    def __repr__(self) -> str:
+        return f"TabularClassifier({getattr(self.network, '__name__', type(self.network).__name__)})"
+
     @property
     def network(self) -> Any:
         return self._route.network

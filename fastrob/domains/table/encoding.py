@@ -115,7 +115,7 @@ class EncoderCopy(nn.Module):
             return None
 
     def _categories(self, column: Category) -> Floats:
-        block = _finite(self._vary(column, column.values))
+        block = _finite(self._try(column, column.values))
         # Any shift gives the same function of valid rows. This one gives a one-hot encoder its own gradients.
         return block - block.min(0)
 
@@ -127,8 +127,9 @@ class EncoderCopy(nn.Module):
         if not column.few_steps and 0 < steps.sum() < (len(knots) - 1) / 2:
             raise NoCopyError
         reach = ((high - low) or 1.0) * _REACH
-        # Some encoders take only positive numbers, so the way down to zero is tried on its own.
-        for side in (high + reach, low - reach, low * 0.5 ** np.arange(1, 20)):
+        # Some encoders take only positive numbers, so if the sides fail together each is tried on its own.
+        sides = [high + reach, low - reach, low * 0.5 ** np.arange(1, 20)]
+        for side in (np.concatenate(sides), *sides):
             knots, heights = self._added(column, knots, heights, side, origin)
 
         slope = (heights[-1] - heights[0]) / ((knots[-1] - knots[0]) or 1.0)
@@ -183,7 +184,7 @@ def _knots(column: Number, *parts: Any) -> Floats:
     return np.unique(values.round() if column.whole else values)
 
 
-def _finite(encoded: Floats) -> Floats:
-    if not np.isfinite(encoded).all():
+def _finite(encoded: Floats | None) -> Floats:
+    if encoded is None or not np.isfinite(encoded).all():
         raise NoCopyError
     return encoded

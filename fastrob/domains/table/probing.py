@@ -38,16 +38,13 @@ class Probe:
     def outputs(self, trials: Mapping[Hashable, Sequence[Any]]) -> dict[Hashable, Floats | None]:
         """(1 + values, outputs) for the row itself and each value, or None for a column that is refused."""
         names = list(trials)
-        if not names:
-            return {}
-        if len(names) <= _COLUMNS_AT_ONCE:
-            found = self._together(trials)
-            if found is not None or len(names) == 1:
-                return found or {names[0]: None}
-        first, second = names[: len(names) // 2], names[len(names) // 2 :]
-        return self.outputs({name: trials[name] for name in first}) | self.outputs(
-            {name: trials[name] for name in second}
-        )
+        found: dict[Hashable, Floats | None] = {}
+        for start in range(0, len(names), _COLUMNS_AT_ONCE):
+            some = {name: trials[name] for name in names[start : start + _COLUMNS_AT_ONCE]}
+            found |= self._together(some) or {
+                name: (self._together({name: values}) or {}).get(name) for name, values in some.items()
+            }
+        return found
 
     def _together(self, trials: Mapping[Hashable, Sequence[Any]]) -> dict[Hashable, Floats | None] | None:
         ends = np.cumsum([1 + len(values) for values in trials.values()])
@@ -179,36 +176,38 @@ def unread(probe: Probe, names: Sequence[Hashable]) -> list[Hashable]:
 
 def with_unusual_values(probe: Probe, columns: Sequence[Column]) -> list[Column]:
     """The columns, open to missing cells and to unseen categories wherever the function takes those."""
-    own = probe.own
-    if own is None:
-        return list(columns)
-
-    def taken(trials: Mapping[Hashable, Sequence[Any]]) -> set[Hashable]:
-        """One stranger stands for all only if two are treated alike, and their dtype spoils no other row."""
-        tried = probe.outputs({name: values for name, values in trials.items() if values})
-        finite = {name: one for name, one in tried.items() if one is not None and np.isfinite(one).all()}
-        alike = [name for name, one in finite.items() if _same(one[1], one[-1]).all()]
-        spoilt = [name for name in alike if not np.allclose(finite[name][:1], own, 1e-5, 1e-6)]
-        if spoilt and len(trials) > 1:
-            return {name for name in alike if taken({name: trials[name]})}
-        return set(alike) - set(spoilt)
-
     plain = [one for one in columns if one.name in probe.train.columns]
-    missing = taken({one.name: [np.nan] for one in plain if not one.may_be_missing})
-    strangers = {one.name: _strangers(one) for one in plain if isinstance(one, Category)}
-    unseen, opened = taken(strangers), []
-    for column in columns:
-        changes: dict[str, Any] = {"may_be_missing": column.may_be_missing or column.name in missing}
-        if isinstance(column, Category):
-            more = [np.nan] * (column.name in missing) + strangers.get(column.name, [])[:1] * (
-                column.name in unseen
-            )
-            changes |= {"values": (*column.values, *more), "takes_unseen": column.name in unseen}
-        opened.append(replace(column, **changes))
-    return opened
+    complete = [one for one in plain if not one.may_be_missing]
+    missing: set[Hashable] = set()
+    # An encoder mostly takes a missing cell in all columns of one kind, or in none.
+    for kind in (Number, Category):
+        missing |= _taken(probe, {one.name: [np.nan] for one in complete if isinstance(one, kind)})
+    unseen = _taken(probe, {one.name: _strangers(one) for one in plain if isinstance(one, Category)})
+    return [_opened(one, one.name in missing, one.name in unseen) for one in columns]
+
+
+def _taken(probe: Probe, trials: Mapping[Hashable, Sequence[Any]]) -> set[Hashable]:
+    """The columns whose values all give one finite output, in a dtype that spoils no other row."""
+    tried = probe.outputs({name: values for name, values in trials.items() if values})
+    finite = {name: one for name, one in tried.items() if one is not None and np.isfinite(one).all()}
+    alike = {name for name, one in finite.items() if _same(one[1], one[-1]).all()}
+    own = probe.own
+    spoilt = {name for name in alike if own is None or not np.allclose(finite[name][:1], own, 1e-5, 1e-6)}
+    if spoilt and len(trials) > 1:
+        return {name for name in alike if _taken(probe, {name: trials[name]})}
+    return alike - spoilt
+
+
+def _opened(column: Column, to_missing: bool, to_unseen: bool) -> Column:
+    column = replace(column, may_be_missing=column.may_be_missing or to_missing)
+    if isinstance(column, Number):
+        return column
+    more = [np.nan] * to_missing + _strangers(column)[:1] * to_unseen
+    return replace(column, values=(*column.values, *more), takes_unseen=to_unseen)
 
 
 def _strangers(column: Category) -> list[Any]:
+    """Two unseen values. One stands for all if the two are treated alike."""
     choices = column.values[: column.choices]
     for kinds, extra in (((str,), "?"), ((int, float), 1)):
         if choices and all(type(one) in kinds for one in choices):

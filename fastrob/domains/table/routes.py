@@ -27,6 +27,7 @@ _PASS_ELEMENTS, _MOST_ROWS = 2**22, 2**15
 # What stands for a row may miss it by this share of an output's spread.
 _TOLERANCE = 1e-3
 _SAMPLED_GRADIENTS = 256
+_NO_SUM = "its encoding is not a sum of one term per column, as that of the training rows is"
 _OTHER_DTYPES = (
     "it has other outputs once it is written in the dtypes of train; give x and train the same dtypes, and a "
     "model whose outputs for a row depend on that row alone"
@@ -47,7 +48,7 @@ class Route(ABC):
         return max(1, min(_MOST_ROWS, _PASS_ELEMENTS // sum(one.width for one in self.table.columns)))
 
     def blind(self, sample: Tensor) -> list[bool]:
-        """For each column, whether its effect passes by autograd."""
+        """For each column, whether autograd misses its effect."""
         return [True] * len(self.table.columns)
 
     def place(self, weight: Tensor) -> None:  # noqa: B027
@@ -80,12 +81,8 @@ class EstimatorRoute(Route):
 
     def check(self, frame: "DataFrame", points: Tensor) -> None:
         real = self.original(frame).numpy()
-        _need_alike(
-            self._scores(self._frame(points)),
-            real,
-            np.nan_to_num(real, posinf=0, neginf=0).std(0),
-            _OTHER_DTYPES,
-        )
+        spread = np.nan_to_num(real, posinf=0, neginf=0).std(0)
+        _need_alike(self._scores(self._frame(points)), real, spread, _OTHER_DTYPES)
 
     def _outputs(self, points: Tensor) -> Tensor:
         return torch.tensor(self._scores(self._frame(points)), device=points.device)
@@ -143,10 +140,7 @@ class CopyRoute(EncoderRoute):
         self._copy.to(weight.device).output_dtype = weight.dtype
 
     def check(self, frame: "DataFrame", points: Tensor) -> None:
-        why = (
-            "the encoder gives it something else than a sum of one term per column, unlike the training rows"
-        )
-        _need_alike(self._copy.exactly(points).cpu().numpy(), self.encoded(frame), self._spread, why)
+        _need_alike(self._copy.exactly(points).cpu().numpy(), self.encoded(frame), self._spread, _NO_SUM)
 
 
 def network_route(network: Any, encoder: Any, table: Table, train: "DataFrame", sample: "DataFrame") -> Route:

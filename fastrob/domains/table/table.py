@@ -23,14 +23,13 @@ class Table:
     example: "DataFrame"  # one row of all that the model takes, with any columns that it needs and ignores
 
     def taken(self, frame: "DataFrame") -> "DataFrame":
-        """The columns that the model takes, in its order."""
+        """The columns that the model takes, in its order. Any that it ignores are filled in if absent."""
         if frame.columns.equals(self.example.columns):
             return frame
-        taken = frame[list(self.template.columns)]
-        for place, name in enumerate(self.example.columns):
-            if name not in self.template.columns:
-                taken.insert(place, name, self.example[name].repeat(len(frame)).array)
-        return taken
+        frame = frame.copy(deep=False)
+        for name in self.example.columns.difference(frame.columns, sort=False):
+            frame[name] = self.example[name].repeat(len(frame)).array
+        return frame[list(self.example.columns)]
 
     def points(self, frame: "DataFrame") -> Floats:
         return as_points(self.columns, self.dummies.collapse(frame))
