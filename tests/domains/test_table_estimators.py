@@ -108,7 +108,9 @@ def test_a_threshold_is_on_the_probability_and_slopes_are_measured():
         FixedThresholdClassifier(LogisticRegression(), threshold=0.52),
         SVC(decision_function_shape="ovo"),
         VotingClassifier([(str(depth), DecisionTreeClassifier(max_depth=depth)) for depth in (2, 4)]),
-        GridSearchCV(piped(LogisticRegression()), {"logisticregression__C": [1]}, cv=2),
+        GridSearchCV(
+            piped(LogisticRegression(solver="newton-cholesky")), {"logisticregression__C": [1]}, cv=2
+        ),
     ],
 )
 def test_predict_has_the_last_word(model):
