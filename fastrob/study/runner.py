@@ -27,9 +27,10 @@ T = TypeVar("T")
 
 # The inputs in a part, by the most elements in one: enough to fill the model's passes.
 _PART_SIZES = ((2**8, 256), (2**12, 64), (2**16, 16), (math.inf, 4))
-# On the CPU, a part is brief if one method takes about a minute on it. Large models get no more than a few.
+# On the CPU, a part is brief if one method takes about a minute on it. Large models get no more than a few,
+# and small ones no fewer, since a pass of one row costs them twice as much a row.
 _BRIEF_SIZES = ((2**8, 128), (2**12, 16), (2**16, 4), (math.inf, 1))
-_LARGE_WEIGHTS, _FEW_INPUTS = 2**24, 2
+_SMALL_WEIGHTS, _LARGE_WEIGHTS, _FEW_INPUTS = 2**22, 2**24, 2
 _BACKGROUND_INPUTS, _BACKGROUND_ELEMENTS = 100, 2**23
 
 
@@ -88,8 +89,11 @@ class Runner:
             space = part.problem.space
         elements, brief = space.x.shape[1], brief and space.device.type == "cpu"
         usual = next(size for most, size in (_BRIEF_SIZES if brief else _PART_SIZES) if elements <= most)
-        if brief and sum(map(torch.numel, weights_of(classifier.model))) > _LARGE_WEIGHTS:
+        weights = sum(map(torch.numel, weights_of(classifier.model)))
+        if brief and weights > _LARGE_WEIGHTS:
             usual = min(usual, _FEW_INPUTS)
+        elif brief and weights <= _SMALL_WEIGHTS:
+            usual = max(usual, _FEW_INPUTS)
         size = usual if size is None else whole_number("inputs_per_part", size, least=1)
         return replace(runner, size=size, elements=elements, features=space.features)
 
