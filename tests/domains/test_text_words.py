@@ -193,3 +193,9 @@ def test_rankings_share_the_sentences_that_were_tried():
 def test_what_cannot_be_done_with_words_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_mask_that_cannot_flip_is_given_up_soon():
+    model, text = Bag(), "zq " * 10 + "a " * 12
+    found = fr.robustness(bag(model), text, torch.arange(22) >= 10)
+    assert found.status.tolist() == [fr.Status.NOT_FOUND] and len(model.seen) < 20 * 12

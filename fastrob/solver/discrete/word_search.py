@@ -27,6 +27,9 @@ _WIDER = 3  # times as many strong and proven words are tried on those
 _EXTENSIONS, _SCATTERED = 8, 12
 # Larger edits are found by cutting down a scattered one.
 _MOST_GROWN = 8
+# Larger edits have many neighbours, so they are improved once, and grow only while that promises a flip.
+# A mask of few words has few edits, and is searched in full.
+_MOST_POLISHED, _FEW_WORDS = 2, 4
 
 
 @dataclass(frozen=True, order=True)
@@ -62,15 +65,18 @@ class WordSearch:
         if not self._is_new("search", free):
             return
         self._try_alone(free)
-        for size in range(1, min(len(free), _MOST_GROWN) + 1):
+        before, largest = self.clean, min(len(free), _MOST_GROWN)
+        for size in range(1, largest + 1):
             self._improve_leaders(free, size)
-            if size == 1 < len(free) and not self._flips(free, size):
+            if size == 1 < len(free) and min(map(self._lowest_alone, free)) >= 0:
                 self._scatter(free)
                 self.best(free)
-            if self._flips(free, size):
+            edit = self._leaders(free, size)[0]
+            margin = self._tried[edit]
+            if margin < 0 or (not _is_small(free, size) and margin > (before - margin) * (largest - size)):
                 return
-            for edit in self._leaders(free, size)[:1]:
-                self._extend(edit, free)
+            self._extend(edit, free)
+            before = margin
 
     def best(self, free: Places) -> Witness | None:
         """The cheapest known witness that replaces only words in `free`."""
@@ -116,13 +122,13 @@ class WordSearch:
 
     def _improve_leaders(self, free: Places, size: int) -> None:
         for edit in self._leaders(free, size):
-            for _ in range(self._count(_ROUNDS)):
+            for _ in range(self._count(_ROUNDS) if _is_small(free, size) else 1):
                 if not self._is_new("improve", edit):
                     break
-                for place, _ in edit:
-                    words = self._suggested(edit, place, self._count(2 * _SUGGESTED / size))
-                    words += self._strong[: self._count(_WIDER * _STRONG / size)]
-                    self._vary(edit, {place: words + self._proven(self._count(_WIDER * _PROVEN / size))})
+                words = self._strong[: self._count(_WIDER * _STRONG / size)]
+                words += self._proven(self._count(_WIDER * _PROVEN / size))
+                count = self._count(2 * _SUGGESTED / size)
+                self._vary(edit, {place: self._suggested(edit, place, count) + words for place, _ in edit})
                 edit = self._lowest[places_of(edit)][1]
 
     def _extend(self, edit: Edit, free: Places) -> None:
@@ -170,9 +176,6 @@ class WordSearch:
         found = (one for places, one in self._lowest.items() if len(places) == size and places <= free)
         return [edit for _, edit in sorted(found)[: self._count(_LEADERS / size)]]
 
-    def _flips(self, free: Places, size: int) -> bool:
-        return any(self._tried[edit] < 0 for edit in self._leaders(free, size))
-
     def _best_switch(self, place: int) -> tuple[int, int]:
         return self._lowest[frozenset([place])][1][0]
 
@@ -207,3 +210,7 @@ class WordSearch:
             return False
         self._done[step, on] = self._effort
         return True
+
+
+def _is_small(free: Places, size: int) -> bool:
+    return size <= _MOST_POLISHED or len(free) <= _FEW_WORDS
