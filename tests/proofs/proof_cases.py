@@ -8,6 +8,9 @@ import torch
 from scipy.optimize import linprog, nnls
 from torch import nn
 
+from fastrob.proofs.prover import Prover
+from fastrob.solver import open_problem
+
 NORMS = [1, 2, math.inf]
 
 
@@ -83,3 +86,15 @@ def _least_linear(a, b, norm):
         np.r_[np.zeros(n), np.ones(sizes.shape[1])], rows, np.r_[b, np.zeros(2 * n)], bounds=(None, None)
     )
     return found.fun if found.success else math.inf
+
+
+def is_ever_proved(classifier, x, free, radii, **question):
+    """Whether any input is proved at its radius. `robustness` never tries a radius beyond its own witness."""
+    with open_problem(classifier, x, **question) as problem:
+        provers = [Prover(problem, row, mask.flatten()) for row, mask in enumerate(free)]
+    return any(
+        prover.attempt(radius, math.inf, quick).proved
+        for prover, radius in zip(provers, radii.tolist(), strict=True)
+        for quick in (True, False)
+        if radius < math.inf
+    )

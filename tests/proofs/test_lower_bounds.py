@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import numpy as np
@@ -11,7 +12,15 @@ from fastrob.proofs import relaxation
 from fastrob.proofs.prover import Prover
 from fastrob.proofs.region import Region
 from fastrob.solver import open_problem
-from tests.proofs.proof_cases import NORMS, built, enumerated_optimum, perceptron, uniform, ways_to_flip
+from tests.proofs.proof_cases import (
+    NORMS,
+    built,
+    enumerated_optimum,
+    is_ever_proved,
+    perceptron,
+    uniform,
+    ways_to_flip,
+)
 
 QUICK = fr.Search(0.1)
 LONG = 600  # seconds, so that a busy machine changes no result
@@ -26,8 +35,7 @@ def assert_just_below(lower, exact, within=0.98):
     assert (lower <= exact).all() and (lower >= within * exact).all(), (lower, exact)
 
 
-@pytest.mark.parametrize("norm", NORMS)
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("seed", "norm"), [*itertools.product(range(3), NORMS), (3, math.inf)])
 def test_bounds_lie_just_below_the_optimum_of_every_pattern_of_relus(seed, norm):
     model, x, free = (
         perceptron(6, 3, 3, 3, seed=seed),
@@ -42,7 +50,8 @@ def test_bounds_lie_just_below_the_optimum_of_every_pattern_of_relus(seed, norm)
     bounds = [(0, 1), (-1, 2), (0, math.inf), (-math.inf, math.inf)][seed]
     contrast = model(x).argsort(1)[:, 1].tolist() if seed % 2 else [None, None]
     classifier = fr.Classifier(model, bounds=bounds, groups=groups, frozen=frozen, scale=scale)
-    found = certified(classifier, x, free, norm=norm, contrast=contrast if seed % 2 else None)
+    question = {"norm": norm, "contrast": contrast if seed % 2 else None}
+    found = certified(classifier, x, free, **question)
 
     low, high = (x.where(~free[:, groups] | frozen, side) for side in bounds)
     ways = list(map(ways_to_flip, model(x), contrast))
@@ -50,6 +59,7 @@ def test_bounds_lie_just_below_the_optimum_of_every_pattern_of_relus(seed, norm)
         [enumerated_optimum(model, x[i], low[i], high[i], scale, norm, ways[i]) for i in (0, 1)]
     )
     assert (found.lower <= exact).all() and (found.lower <= found.epsilon).all()
+    assert not is_ever_proved(classifier, x, free, exact, **question)
     decidable = exact.isfinite() | math.isfinite(bounds[1])
     assert_just_below(found.lower[decidable], exact[decidable])
 

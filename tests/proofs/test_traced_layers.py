@@ -11,7 +11,7 @@ from fastrob.proofs import network, relaxation, rules
 from fastrob.proofs.affine import Source
 from fastrob.proofs.region import Region
 from fastrob.proofs.tracing import traced
-from tests.proofs.proof_cases import NORMS, built, uniform
+from tests.proofs.proof_cases import NORMS, built, is_ever_proved, uniform
 
 SHAPE = (1, 2, 5, 6)
 FILTERS, MATRIX, ROW = uniform(4, 2, 3, 3) - 0.5, uniform(6, 6) - 0.5, uniform(6, seed=1) - 0.5
@@ -90,6 +90,7 @@ def test_an_image_classifier_is_certified_through_its_normalisation(norm):
     classifier = fr.image_classifier(model, mean=(0.5, 0.5), std=(0.2, 0.2))
     found = fr.robustness(classifier, x, norm=norm, certify=True, time_limit=600)
     assert 0.9 * found.epsilon <= found.lower < found.epsilon < math.inf
+    assert not is_ever_proved(classifier, x, x[:, 0] >= 0, found.epsilon, norm=norm)
 
 
 def test_convolutions_are_replayed_on_the_gpu(gpu, monkeypatch):
