@@ -13,8 +13,8 @@ from sklearn.ensemble import GradientBoostingClassifier
 from sklearn.pipeline import Pipeline
 
 _INFEASIBLE = 2
-# Above the program's own tolerance, and below one vote.
-_PAST = 1e-5
+# Below one vote, and above what the program gains from its tolerance on whole numbers. A tie goes to class 0.
+_PAST, _TIE = 1e-3, 1e-9
 
 
 def trees_of(model: object, encoded: np.ndarray) -> tuple[list, list[np.ndarray], float]:
@@ -86,11 +86,11 @@ def exact(
     for tree, own in zip(trees, values, strict=True):
         program.rule({1: leaves(tree, own, 0, {})}, 1, 1)
     sums = (
-        (-np.inf, -offset + _PAST / 10)
+        (-np.inf, -offset + _TIE)
         if pipeline[-1].predict(x)[0] == pipeline.classes_[1]
         else (-offset + _PAST, np.inf)
     )
-    return program.solve(costs, norm, sums, seconds)
+    return float(np.minimum(program.solve(costs, norm, sums, seconds), known))
 
 
 class _Program:
