@@ -46,7 +46,7 @@ more: {below}.
 Each setting has {count} inputs for each of its models: {models}. Undoing the cause changes the prediction of
 every input. All methods run with their defaults, and gradient methods not on trees. On images, EG and
 "Greedy-AS, background" are given 48 training images. The photos are crops of
-40 pixels a side."""
+28 pixels a side."""
 
 
 def table(results: dict[str, list[Scored]], values: Callable[[Scored], dict[str, Tensor]], form: str) -> str:

@@ -15,7 +15,7 @@ Draw = Callable[[int], tuple[Tensor, Tensor]]  # a number of clean images and th
 ARCHITECTURES = {"tune": ("cnn",), "report": ("resnet", "vit")}
 METHODS = ("grad", "smoothgrad", "ig", "eg", "gradcam", "occlusion", "rise", "lime", "cfx")
 _POISONED, _BATCH, _STEPS, _CANDIDATES = 0.15, 48, 600, 400
-_PHOTOS, _PHOTO_SIDE, _CROP = 10, 56, 40
+_PHOTOS, _PHOTO_SIDE, _CROP = 10, 40, 28
 
 
 class _Residual(nn.Sequential):
@@ -31,7 +31,7 @@ def _network(name: str, channels: int, side: int) -> nn.Module:
         from timm.models import VisionTransformer
 
         shape = {"embed_dim": 32, "depth": 2, "num_heads": 2, "mlp_ratio": 2}
-        return VisionTransformer(side, {28: 7, 40: 8}[side], channels, 10, **shape)
+        return VisionTransformer(side, 7, channels, 10, **shape)
     if name == "resnet":
         stem = [*convolution(channels, 12, 2), *convolution(12, 24, 2)]
         block = _Residual(*convolution(24, 24), *convolution(24, 24)[:2])
