@@ -76,7 +76,7 @@ class Explanation:
 
     def ranks(self) -> Tensor:
         """(inputs, features) each feature's place from 0, as `evaluate` orders them with this seed."""
-        return ranks_of(self.scores.flatten(1), self.space.counted, tie_seeds(self.space, self.seed))
+        return ranks_of(self.scores.flatten(1).double(), self.space.counted, tie_seeds(self.space, self.seed))
 
     def top(self, k: int = 5) -> list[list[Any]]:
         """For each input, its k most relevant features: their names if any, else their flat indices.
@@ -91,7 +91,7 @@ class Explanation:
 
     def summary(self) -> "DataFrame":
         """A row for each feature, by its name if it has one, with the largest share of all scores first."""
-        return summary_of(self.scores.flatten(1), self.space.counted, self.batch.feature_names)
+        return summary_of(self.scores.flatten(1).double(), self.space.counted, self.batch.feature_names)
 
     def need_for(self, problem: Problem, rows: Sequence[int] | None = None) -> None:
         """Refuses a problem that is not about this explanation's inputs, or those at `rows` of them."""
@@ -166,14 +166,14 @@ class Explanation:
 
     def _panel(self, row: int, fraction: float = 1.0) -> Panel:
         space, batch, source = self.space, self.batch, self.space.everyone[[row]]
-        scores = self.scores[row].flatten().where(space.counted[row], 0).double().cpu()
+        scores = self.scores[row].flatten().double().where(space.counted[row], 0).cpu()
         count = max(_LEAST_SHOWN_FEATURES, math.ceil(fraction * int(space.counted[row].sum())))
         least = scores.abs().topk(min(count, len(scores))).values[-1]
         panel = Panel(
             space.x[row].view(space.input_shape).cpu(),
             scores.where(scores.abs() >= least, 0),
             space.feature_ids(row).cpu(),
-            "share of the explanation" if self.toward is not None else "score",
+            self._meaning,
             names=None if batch.feature_names is None else batch.feature_names[row],
             values=self._shown(space.x, source),
             text=batch.raw[row] if isinstance(batch.raw, list) and hasattr(batch.raw[row], "spans") else None,
@@ -182,6 +182,12 @@ class Explanation:
             return panel
         moves = self.toward[row].view(space.input_shape).cpu() - panel.x
         return replace(panel, moves=moves, flipped=self._shown(self.toward, source))
+
+    @property
+    def _meaning(self) -> str | None:
+        if self.scores.dtype == torch.bool:
+            return None
+        return "share of the explanation" if self.method in ("greedy-as", "greedy") else "score"
 
     def _shown(self, points: Tensor, source: Tensor) -> list[str] | None:
         shaped = points[source].view(1, *self.space.input_shape).to(self.space.dtype)

@@ -24,7 +24,7 @@ def draw(axes: "Axes", panel: Panel) -> None:
     axes.set_ylim(max(len(labels), _LEAST_LINES) - 0.5, -0.5)
     axes.margins(x=0.2)
     axes.axvline(0, color="black", linewidth=0.6)
-    meaning = f"against  ←  {panel.meaning}  →  for" if panel.signed else panel.meaning
+    meaning = f"against  ←  {panel.meaning}  →  for" if panel.signed else panel.meaning or "marked"
     axes.set_xlabel(meaning if scores else "every feature scores 0", size=8)
     axes.tick_params(axis="x", labelsize=7)
     axes.tick_params(axis="y", length=0)

@@ -23,16 +23,16 @@ class Scale:
     """From values to colours, linearly up to the `largest` magnitude."""
 
     largest: float
-    meaning: str
+    meaning: str | None
     hues: tuple[Colour, Colour] = (_AGAINST, _FOR)  # below and above zero
     ends: tuple[str, str] | None = None  # what the two hues mean, if both are used
 
     @classmethod
-    def by_sign(cls, values: Tensor, meaning: str) -> Self:
+    def by_sign(cls, values: Tensor, meaning: str | None) -> Self:
         return cls(float(values.abs().max()), meaning, ends=("against", "for") if values.min() < 0 else None)
 
     @classmethod
-    def by_direction(cls, values: Tensor, meaning: str, ends: tuple[str, str]) -> Self:
+    def by_direction(cls, values: Tensor, meaning: str | None, ends: tuple[str, str]) -> Self:
         return cls(float(values.abs().max()), meaning, (_FALL, _RISE), ends)
 
     def rgba(self, values: Tensor) -> Tensor:
@@ -42,6 +42,8 @@ class Scale:
 
     def draw(self, axes: "Axes", bounds: tuple[float, float, float, float]) -> None:
         """The legend, at `bounds` in the units of the axes."""
+        if self.meaning is None:
+            return
         legend = axes.inset_axes(bounds)
         if not self.largest:
             legend.text(0.5, 0, "every feature scores 0", ha="center", va="top", size=8)

@@ -33,7 +33,7 @@ def draw(axes: "Axes", panel: Panel) -> None:
     if by_pixel and max(scores.shape) > _MOST_SHARP_PIXELS:
         smooth = torch.from_numpy(gaussian_filter(scores.numpy(), _SMOOTHING * max(scores.shape)))
         scores, moves = smooth, None  # Neighbours move in opposite ways.
-        panel = replace(panel, meaning=f"{panel.meaning}, smoothed")
+        panel = replace(panel, meaning=f"{panel.meaning or 'share marked'}, smoothed")
     values, scale = coloured(panel, scores, moves, ("darker", "brighter"))
 
     grey = image.mean(0)

@@ -27,7 +27,7 @@ class Panel:
     x: Tensor
     scores: Tensor  # (F,) 0 for a feature that is not shown
     features: Tensor  # each element's feature, in the shape of x
-    meaning: str  # what a score is
+    meaning: str | None  # what a score is; None if features are only marked, with a score of 1
     moves: Tensor | None = None  # how each element moves on the way to a flip, in the shape of x
     names: Sequence[str] | None = None  # of the features
     values: Sequence[str] | None = None  # of the features, as a person reads them

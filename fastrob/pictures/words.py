@@ -36,7 +36,7 @@ def html(panel: Panel) -> str:
         )
     hues = "red for, blue against; " * panel.signed
     legend = f"{hues}{panel.meaning} up to {scale.largest:.2g}" if scale.largest else "every word scores 0"
-    return f"{''.join(parts)} <small>({escape(legend)})</small>"
+    return "".join(parts) + (f" <small>({escape(legend)})</small>" if panel.meaning else "")
 
 
 def _pieces(panel: Panel) -> list[Piece]:

@@ -23,7 +23,7 @@ class SufficientSet:
     Attributes:
         proved: (inputs,) whether that is proved. Otherwise no attack has found a flip.
         reasons: for each input, why there is no proof, or None.
-        explanation: the sets as scores of 1 and 0, for `evaluate` and for pictures.
+        explanation: the sets as scores of True and False, for `evaluate` and for pictures.
     """
 
     proved: Tensor
@@ -34,7 +34,7 @@ class SufficientSet:
     @property
     def mask(self) -> Tensor:
         """(inputs, *feature shape) True where a feature is held fixed. `robustness` takes `~mask`."""
-        return self.explanation.scores > 0
+        return self.explanation.scores
 
     @property
     def size(self) -> Tensor:

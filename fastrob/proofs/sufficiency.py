@@ -91,7 +91,7 @@ def smallest_sets(problem: Problem, radius: float, budget: int | None, seconds: 
     proved = torch.tensor([reason is None for reason in reasons], dtype=torch.bool, device=space.device)
     sets.harden((~proved).nonzero()[:, 0])
     gradients = (problem.model.gradients - before) / max(1, len(space))
-    marks = Explanation.of(problem, sets.held.to(space.x.dtype), "sufficient set", None, gradients)
+    marks = Explanation.of(problem, sets.held, "sufficient set", None, gradients)
     return SufficientSet(proved, reasons, radius, marks)
 
 
