@@ -116,10 +116,9 @@ def explained(problem: Problem, method: str, options: Options) -> Explanation:
     refuse_inputs(
         ~scores.isfinite(), f"leads {method!r} to NaN or infinity in the model's output or gradient"
     )
+    toward = None if moves is None else space.x + moves * space.scale
     if chosen.optimises and (moves is None or problem.classifier.variables is not None):
         toward = _nearest_flips(problem, scores > 0)
-    else:
-        toward = None if moves is None else space.x + moves * space.scale
     gradients = (problem.model.gradients - before) / max(1, len(space))
     criterion = options.criterion if chosen.optimises else None
     return Explanation.of(problem, scores, method, criterion, gradients, toward)
