@@ -134,7 +134,8 @@ class Sentences:
             return []
         if edits not in self._known.strong:
             rivals = self._nearest(self._problem.clean[self._source])[1][:_STRONG_RIVALS]
-            slopes = [normalize(self._slope(self.point(edit), rivals), dim=(1, 2)) for edit in edits]
+            slopes = [self._slope(self.point(edit), rivals) for edit in edits]
+            slopes = [normalize(one.flatten(1)).view_as(one) for one in slopes]
             change = torch.stack(slopes).sum((0, 2)) @ self.draft.vectors.to(slopes[0]).T  # (rivals, V)
             best = change.topk(min(_KEPT_SUGGESTIONS, change.shape[1]), largest=False).indices
             self._known.strong[edits] = list(dict.fromkeys(best.T.flatten().tolist()))
