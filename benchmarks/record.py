@@ -40,7 +40,7 @@ def hardware(device: str = "cpu") -> str:
 
 def provenance(device: str = "cpu", data: Mapping[Path, str] | None = None) -> str:
     """The running command and the hardware. `data` has a placeholder for each path of the caller's."""
-    module = sys.modules["__main__"].__spec__.name
+    module = sys.modules["__main__"].__spec__.name.removesuffix(".__main__")
     words = [(data or {}).get(Path(word), word) for word in sys.argv[1:] if word != "--publish"]
     command = shlex.join(["python", "-m", module, *words])
     return f"`{command}` with fastrob {fastrob.__version__}, on {hardware(device)}."

@@ -12,6 +12,7 @@ from fastrob.criteria.judge import DEFAULT_FRACTIONS, Judge
 from fastrob.criteria.ranking import feature_scores
 from fastrob.model import Classifier
 from fastrob.solver import Problem, SolverSettings, open_problem
+from fastrob.solver.problem import checked_norm
 
 _FOR_ROBUSTNESS, _FOR_REMOVAL = ("norm", "solver", "witnesses"), ("reference", "draws", "output")
 
@@ -94,6 +95,7 @@ def evaluate_together(
 ) -> list[Curve]:
     """`evaluate` for several rankings, which share witnesses where their masks allow."""
     given = {name: value for name, value in keywords.items() if value is not None}
+    checked_norm(given.get("norm", 2))
     is_robustness = one_of("criterion", criterion, HIGHER_IS_BETTER) in ROBUSTNESS_CRITERIA
     for name in given.keys() & (_FOR_REMOVAL if is_robustness else _FOR_ROBUSTNESS):
         readers = "insertion and deletion" if is_robustness else "necessity and sufficiency"

@@ -4,9 +4,16 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import fastrob as fr
 from tests.domains.domain_models import text_model
+
+
+@pytest.fixture(autouse=True)
+def _no_progress_bars():
+    """Those of transformers would share the stream with the one line of an error."""
+    pytest.importorskip("transformers").logging.disable_progress_bar()
 
 
 def saved(*parts):

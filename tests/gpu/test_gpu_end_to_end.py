@@ -71,6 +71,8 @@ def test_every_method_explains_and_draws(gpu, tmp_path, case, method):
     clf, x = case(tmp_path)
     clf.network.to(gpu)
     cheap = {"samples": 4, "background": x, "rounds": 1, "subsets": 8 if method == "banzhaf" else None}
+    if (case, method) == (table, "greedy-as"):
+        del cheap["background"]
     options = {name: value for name, value in cheap.items() if name in METHODS[method].options}
     found = fr.explain(clf, x, method, **options)
     assert found.scores.is_cuda and found.scores.any() and all(found.top(1))

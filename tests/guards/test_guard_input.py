@@ -109,12 +109,12 @@ def test_bad_classifier_settings(refuses, settings, words):
         (lambda clf: fr.robustness(clf, X, solver="pgd"), "solver must be"),
         (lambda clf: fr.evaluate(clf, X, poked(X, math.nan)), "scores that hold NaN"),
         (lambda clf: fr.evaluate(clf, X, X.permute(0, 2, 3, 1)), "channels last"),
-        (lambda clf: fr.evaluate(clf, X, X[:, :1, :2, :2]), "coarse map"),
+        (lambda clf: fr.evaluate(clf, X, X[:, :1, :3, :1]), "proportions"),
         (lambda clf: fr.evaluate(clf, X, X[:2]), "scores have shape"),
         (lambda clf: fr.evaluate(clf, X, X, "faith"), "'necessity', 'sufficiency'"),
         (lambda clf: fr.evaluate(clf, X, X, fractions=[5, 10]), "from 0 to 1"),
         (lambda clf: fr.evaluate(clf, X, X, "deletion", reference="blur"), "'uniform'"),
-        (lambda clf: fr.explain(clf, X, "lime"), "'greedy-as'.*'ig'"),
+        (lambda clf: fr.explain(clf, X, "limes"), "'greedy-as'.*'ig'"),
     ],
 )
 def test_bad_masks_scores_and_names(refuses, call, words):
