@@ -35,22 +35,25 @@ knows a marker by its contrast with the pixels around it, so these are part of t
 
 {precision}
 
-**How well each criterion recovers the order of corrupted rankings**, in which {depths} of the features come
-ahead of the cause. The figure is the mean of Kendall's tau for each input, with a tie counted as 0.
+**How well each criterion recovers the order of corrupted rankings**, in which
+{depths} of the features come ahead of the cause.
+The figure is the mean of Kendall's tau for each input, with a tie counted as 0.
 
 {agreement}
 
 **Verdicts below random**, for Greedy-AS and the methods that find the cause in {finds:.0%} of the inputs or
 more: {below}.
 
-Each setting has {count} inputs for each of its models: {models}. Undoing the cause changes the prediction of
+Each setting has {count} inputs for each of its models:
+{models}.
+Undoing the cause changes the prediction of
 every input. All methods run with their defaults, and gradient methods not on trees. On images, EG and
 "Greedy-AS, background" are given 48 training images. The photos are crops of
 28 pixels a side."""
 
 
 def table(results: dict[str, list[Scored]], values: Callable[[Scored], dict[str, Tensor]], form: str) -> str:
-    """A column for each setting. The best in each is bold."""
+    """A column for each setting. The best in each is bold, and only what ran in all has a mean."""
     columns = []
     for models in results.values():
         each = [values(one) for one in models]
@@ -66,8 +69,12 @@ def table(results: dict[str, list[Scored]], values: Callable[[Scored], dict[str,
             else ""
             for column in columns
         ]
-        rows.append((fmean(column[title] for column in columns if title in column), title, cells))
-    ranked = [[title, *cells, format(mean, form)] for mean, title, cells in sorted(rows, reverse=True)]
+        is_whole = all(title in column for column in columns)
+        rows.append((is_whole, fmean(column[title] for column in columns if title in column), title, cells))
+    ranked = [
+        [title, *cells, format(mean, form) if is_whole else ""]
+        for is_whole, mean, title, cells in sorted(rows, reverse=True)
+    ]
     return record.table(["", *results, "mean"], ranked)
 
 

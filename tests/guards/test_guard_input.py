@@ -109,7 +109,7 @@ def test_bad_classifier_settings(refuses, settings, words):
         (lambda clf: fr.robustness(clf, X, solver="pgd"), "solver must be"),
         (lambda clf: fr.evaluate(clf, X, poked(X, math.nan)), "scores that hold NaN"),
         (lambda clf: fr.evaluate(clf, X, X.permute(0, 2, 3, 1)), "channels last"),
-        (lambda clf: fr.evaluate(clf, X, X[:, :1, :3, :1]), "proportions"),
+        (lambda clf: fr.evaluate(clf, X, X[:, :1, :, :1]), "proportions"),
         (lambda clf: fr.evaluate(clf, X, X[:2]), "scores have shape"),
         (lambda clf: fr.evaluate(clf, X, X, "faith"), "'necessity', 'sufficiency'"),
         (lambda clf: fr.evaluate(clf, X, X, fractions=[5, 10]), "from 0 to 1"),
