@@ -72,7 +72,7 @@ def library_calls(work: Workload, background: Any, budget: int | None) -> Calls:
         "eg": {"background": background},
         "banzhaf": {"subsets": SUBSETS},
     }
-    for name in METHODS:
+    for name in (one for one in METHODS if one != "gradcam" or scores.ndim > 2):
         chosen = work.coarse if name in SUBSET_METHODS else classifier
         calls[f"explain {name}"] = partial(fr.explain, chosen, x, name, **options.get(name, {}))
     calls["explain greedy-as, regression"] = partial(
