@@ -55,12 +55,8 @@ class Cells:
         self, solver: Solver, cells: Tensor, effort: Tensor, salt: Tensor, givers: Tensor | None = None
     ) -> Tensor:
         """Solves `cells`, from the witnesses of `givers` or afresh. Flags each cell that gained."""
-        ranks, before, space, starts = (
-            self._ranks.flatten(0, 1),
-            self.epsilon.clone(),
-            self._problem.space,
-            None,
-        )
+        ranks, before, space = self._ranks.flatten(0, 1), self.epsilon.clone(), self._problem.space
+        starts = None
 
         def masks(ids: Tensor) -> Tensor:
             return (ranks[self._curve[cells[ids]]] < self._count[cells[ids], None]) == self._frees_top
@@ -88,7 +84,7 @@ class Cells:
         that witness. They are those of all rankings, or if judged `apart` of its own."""
         space, (methods, inputs, features) = self._problem.space, self._ranks.shape
         source, witness, epsilon = (one[:-inputs] for one in (self._source, self.witness, self.epsilon))
-        moved = space.pool((witness != space.x[source]).float(), source, "amax") > 0
+        moved = space.changed(witness, source)
         moved, epsilon = moved.view(methods, inputs, -1, features), epsilon.view(methods, inputs, -1, 1)
         least = []
         givers = torch.eye(methods, dtype=torch.bool, device=moved.device) | (not apart)

@@ -4,7 +4,7 @@ from dataclasses import astuple, dataclass
 from typing import Self
 
 from fastrob.criteria.maps import is_grid
-from fastrob.explainers.greedy import default_budget
+from fastrob.explainers.greedy import default_budget, estimator_for
 from fastrob.explainers.options import Options
 from fastrob.solver import Problem
 from fastrob.solver.choice import replaces_words
@@ -46,7 +46,7 @@ def cost_of(problem: Problem, method: str, options: Options) -> Cost:
         return Cost(passes=features * (options.samples or _PASSES_PER_FEATURE[method]))
     if method == "anchor":
         return Cost(passes=_ANCHOR_ROUNDS * (options.samples or _ANCHOR_TRIALS))
-    estimator = options.estimator or ("dual" if problem.classifier.variables is None else "paired")
+    estimator = estimator_for(problem, options)
     if method == "greedy-as" and estimator == "dual":
         return Cost(options.budget or default_budget(features, options.criterion))
     if method == "banzhaf" or estimator == "regression":

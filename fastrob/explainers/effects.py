@@ -47,7 +47,7 @@ class Effects:
         """
         problem, space, source = self._problem, self._problem.space, self._owners[rows]
         x = space.x[source]
-        moved = space.pool((witness != x).float(), source, "amax") > 0
+        moved = space.changed(witness, source)
         at, feature = (moved & ~self.any[rows]).nonzero().unbind(1)
         tried = torch.full_like(self.any, -1, dtype=at.dtype).view(-1)
         tried = tried.scatter_reduce_(0, rows[at] * space.features + feature, at, "amax").view_as(self.any)

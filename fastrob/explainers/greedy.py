@@ -68,8 +68,7 @@ def greedy_as(problem: Problem, options: Options) -> Found:
         problem = _within_usual_values(problem, options.background)
     if replaces_words(problem) and options.estimator is None:
         return greedy_as_on_words(problem, options, CHOSEN_SHARE)
-    # Prices come from a relaxation, in which a tenth of a switch of category looks cheap.
-    estimator = options.estimator or ("dual" if problem.classifier.variables is None else "paired")
+    estimator = estimator_for(problem, options)
     for name in ("subsets", "solver") if estimator == "dual" else ("budget",):
         if getattr(options, name) is not None:
             raise ValueError(f"{name} is not an option of estimator={estimator!r}")
@@ -130,6 +129,11 @@ def _by_prices(problem: Problem, options: Options, owners: Tensor, seeds: Tensor
     # Both are shares of epsilon, so they add.
     shares = forward_selection(counted, lambda chosen: necessity + sufficiency(chosen), rounds, seeds)
     return Found(shares, sufficiency.moves)
+
+
+def estimator_for(problem: Problem, options: Options) -> str:
+    """Prices come from a relaxation, in which a tenth of a switch of category looks cheap."""
+    return options.estimator or ("dual" if problem.classifier.variables is None else "paired")
 
 
 def default_budget(features: int, criterion: str) -> int:

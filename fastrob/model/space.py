@@ -86,6 +86,10 @@ class Space:
             return pooled.index_put_((rows, ids), values, accumulate=True)[:, :-1]
         return pooled.scatter_add_(1, ids, values)[:, :-1]
 
+    def changed(self, points: Tensor, source: Tensor) -> Tensor:
+        """The features in which each point differs from its input: (k, n) to (k, F)."""
+        return self.pool((points != self.x[source]).float(), source, "amax") > 0
+
     def distance(self, points: Tensor, source: Tensor, norm: float) -> Tensor:
         """The norm of each point's perturbation: (k, n) to (k,)."""
         delta = (points - self.x[source]) / self.scale

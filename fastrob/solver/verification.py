@@ -11,6 +11,8 @@ from fastrob.model.batch import Arguments
 from fastrob.solver.problem import Problem
 from fastrob.solver.protocol import Solved, Status
 
+# The share of the clearance that a discrete search asks for: less than a descent, and more than verification.
+CLEAR_SHARE = 0.75
 # A witness that fails its check is stretched by these shares before it is given up.
 _STRETCHES = (0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 

@@ -66,7 +66,7 @@ def _play(
     A feature that equals its reference costs no pass, and has that turn's place.
     """
     space = problem.space
-    plays = space.pool((removed != space.x[source]).float(), source, "amax") > 0
+    plays = space.changed(removed, source)
     last = plays.sum(1, keepdim=True)
     places = keys.where(plays, torch.inf).argsort(dim=1, stable=True).argsort(1).minimum(last)
     scores = removed.new_zeros(len(source), space.features + 1)

@@ -17,14 +17,13 @@ from fastrob.model.classifier import Variable
 from fastrob.model.space import rows_of
 from fastrob.solver.discrete.memory import Memory, hashes
 from fastrob.solver.problem import Problem
+from fastrob.solver.verification import CLEAR_SHARE
 
 BLOCK_ELEMENTS = 2**22
 # Of two rows that cost the same, the one with fewer and smaller changes wins.
 _TIE_BREAK = 1e-9
 # Stands in for an infinite bound, in units of scale.
 _FAR = 1e6
-# Between what the solver demands and what verification does, as a share of the clearance.
-_CLEAR = 0.75
 _FEW_LANDMARKS, _MOST_LANDMARKS = 16, 1024
 
 
@@ -153,7 +152,7 @@ class Incumbents:
         """A margin that is negative after a clear flip, and its rival."""
         source = self.source[jobs]
         margin, rival = self.problem.goal.decisive(logits, source)
-        return (margin + _CLEAR * self.problem.clearance[source]).double().nan_to_num(math.inf), rival
+        return (margin + CLEAR_SHARE * self.problem.clearance[source]).double().nan_to_num(math.inf), rival
 
     def needs(self, jobs: Tensor, rival: Tensor, logits: Tensor) -> Tensor:
         """How far the margin against `rival` (k,) must fall; or the largest, where every one must."""

@@ -13,6 +13,7 @@ from fastrob.checks import InputError
 from fastrob.model import Batch
 from fastrob.model.space import rows_of
 from fastrob.solver.problem import Problem
+from fastrob.solver.verification import CLEAR_SHARE
 
 T = TypeVar("T")
 Switch = tuple[int, int]  # a word's place in the text, and the number of its replacement
@@ -21,8 +22,6 @@ Places = frozenset[int]
 
 # Each word is tried in several sentences, so the work grows with the square of their number.
 MOST_WORDS = 2000
-# Between what the search demands and what verification does, as a share of the clearance.
-_CLEAR = 0.75
 # A text and its embeddings must give the same logits, within this many clearances and this share.
 _SAME_CLEARANCES, _SAME_SHARE = 8, 1e-2
 _RIVALS, _STRONG_RIVALS = 3, 2
@@ -103,7 +102,7 @@ class Sentences:
         if not self._known.margins:
             self._check_text(row)
             # The text itself never counts as flipped, however near a tie it is.
-            self._known.margins[()] = max(self.margins([()])[()], _CLEAR * self.clearance)
+            self._known.margins[()] = max(self.margins([()])[()], CLEAR_SHARE * self.clearance)
 
     def margins(self, edits: Iterable[Edit]) -> dict[Edit, float]:
         """inf where the model's output is not finite."""
@@ -112,7 +111,7 @@ class Sentences:
         chunk = self._problem.model.chunk
         for some in (new[start : start + chunk] for start in range(0, len(new), chunk)):
             margins = self._problem.goal.decisive(self._logits(some), self._source.expand(len(some)))[0]
-            margins = margins.double() + _CLEAR * self.clearance
+            margins = margins.double() + CLEAR_SHARE * self.clearance
             known.update(zip(some, margins.nan_to_num(math.inf, math.inf).tolist(), strict=True))
         return {edit: known[edit] for edit in wanted}
 
