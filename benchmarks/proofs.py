@@ -114,8 +114,8 @@ def fame(options: argparse.Namespace) -> str:
     )
     return (
         f"Sufficient sets in L∞ within {fame.RADIUS}, on all FAME's inputs in one call.\n\n{size_table}\n\n"
-        f"One in {options.every} of those inputs, each in a call of its own. fastrob finds the set and "
-        f"proves it. `scipy.optimize.milp` only proves it, by a big-M program per rival.\n\n{time_table}"
+        f"Here each input has a call of its own. fastrob finds the set and proves it. "
+        f"`scipy.optimize.milp` only proves it, by a big-M program per rival.\n\n{time_table}"
     )
 
 
