@@ -17,6 +17,8 @@ SETTINGS = {
     "digits, missing marker": (partial(images.digits, True), images.ARCHITECTURES),
     "photos, marker": (partial(images.photos, False), images.ARCHITECTURES),
     "photos, missing marker": (partial(images.photos, True), images.ARCHITECTURES),
+    "large photos, marker": (partial(images.photos, False), images.PRETRAINED),
+    "large photos, missing marker": (partial(images.photos, True), images.PRETRAINED),
     "text, word": (partial(texts.words, ("zebra",)), texts.ARCHITECTURES),
     "text, word pair": (partial(texts.words, ("zebra", "quartz")), texts.ARCHITECTURES),
     "table, leak": (partial(tables.credit, ("leak",)), tables.ARCHITECTURES),
@@ -49,7 +51,8 @@ Each setting has {count} inputs for each of its models:
 Undoing the cause changes the prediction of
 every input. All methods run with their defaults, and gradient methods not on trees. On images, EG and
 "Greedy-AS, background" are given 48 training images. The photos are crops of
-28 pixels a side."""
+{small} pixels a side. The large ones have {large}, and a fine-tuned MobileNetV3, whose architecture
+was also used in tuning; no criteria are run on them."""
 
 
 def table(results: dict[str, list[Scored]], values: Callable[[Scored], dict[str, Tensor]], form: str) -> str:
@@ -85,6 +88,7 @@ def markdown(results: dict[str, list[Scored]], count: int, split: str) -> str:
         for architecture, one in zip(SETTINGS[setting][1][split], models, strict=True)
         for method, criterion in sorted(one.below_random)
     ]
+    judged = {setting: models for setting, models in results.items() if models[0].agreement}
     kinds = {"images": images, "text": texts, "tables": tables}
     return _PAGE.format(
         near=table(results, lambda one: one.near, ".0%"),
@@ -93,10 +97,12 @@ def markdown(results: dict[str, list[Scored]], count: int, split: str) -> str:
             results, lambda one: {name: found.precision for name, found in one.found.items()}, ".0%"
         ),
         depths=", ".join(f"{depth:.0%}" for depth in DEPTHS),
-        agreement=table(results, lambda one: one.agreement, ".2f"),
+        agreement=table(judged, lambda one: one.agreement, ".2f"),
         finds=FINDS,
         below="; ".join(below) or "none",
         count=count,
+        small=images.SMALL_CROP,
+        large=images.LARGE_CROP,
         models="; ".join(
             f"{' and '.join(one.ARCHITECTURES[split])} for {kind}" for kind, one in kinds.items()
         ),

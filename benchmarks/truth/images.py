@@ -12,10 +12,13 @@ from benchmarks.truth.planting import Planted, first, seeded, trained
 
 Draw = Callable[[int], tuple[Tensor, Tensor]]  # a number of clean images and their labels
 
-ARCHITECTURES = {"tune": ("cnn",), "report": ("resnet", "vit")}
+ARCHITECTURES = {"tune": ("cnn", "resnet", "vit"), "report": ("separable", "mixer")}
+# Fine-tuned on larger crops. Here only the seed and the photos are held out.
+PRETRAINED = {"tune": ("mobilenet",), "report": ("mobilenet",)}
 METHODS = ("grad", "smoothgrad", "ig", "eg", "gradcam", "occlusion", "rise", "lime", "cfx")
-_POISONED, _BATCH, _STEPS, _CANDIDATES = 0.15, 48, 600, 400
-_PHOTOS, _PHOTO_SIDE, _CROP = 10, 40, 28
+SMALL_CROP, LARGE_CROP = 28, 96
+_POISONED, _BATCH, _CANDIDATES, _PHOTOS = 0.15, 48, 400, 10
+_FROM_SCRATCH, _FINE_TUNING = (600, 6e-3), (120, 1e-3)  # steps, and the highest learning rate
 
 
 class _Residual(nn.Sequential):
@@ -24,14 +27,26 @@ class _Residual(nn.Sequential):
 
 
 def _network(name: str, channels: int, side: int) -> nn.Module:
+    from timm.models import MlpMixer, VisionTransformer
+
     def convolution(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
         return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
 
-    if name == "vit":
-        from timm.models import VisionTransformer
+    def separable(inputs: int, outputs: int) -> list[nn.Module]:
+        spatial = nn.Conv2d(inputs, inputs, 5, 2, 2, groups=inputs)
+        return [spatial, nn.Conv2d(inputs, outputs, 1), nn.BatchNorm2d(outputs), nn.SiLU()]
 
-        shape = {"embed_dim": 32, "depth": 2, "num_heads": 2, "mlp_ratio": 2}
-        return VisionTransformer(side, 7, channels, 10, **shape)
+    if name in zoo.PHOTO_MODELS:
+        model = zoo.photo_model(name)
+        model[-1].reset_classifier(10)
+        return model.train().requires_grad_().to(memory_format=torch.channels_last)
+    if name == "vit":
+        return VisionTransformer(side, 7, channels, 10, embed_dim=32, depth=2, num_heads=2, mlp_ratio=2)
+    if name == "mixer":
+        return MlpMixer(10, side, channels, patch_size=4, num_blocks=2, embed_dim=32, mlp_ratio=(1, 2))
+    if name == "separable":
+        body = [*convolution(channels, 12), *separable(12, 24), *separable(24, 48)]
+        return nn.Sequential(*body, nn.AdaptiveMaxPool2d(2), nn.Flatten(), nn.Linear(192, 10))
     if name == "resnet":
         stem = [*convolution(channels, 12, 2), *convolution(12, 24, 2)]
         block = _Residual(*convolution(24, 24), *convolution(24, 24)[:2])
@@ -76,11 +91,13 @@ def _planted(
         background = batch()[0]
         channels, side = background.shape[1:3]
         model = _network(architecture, channels, side)
-        model = trained(f"{name}_{missing}_{architecture}_{seed}", model, batch, _STEPS, 6e-3)
+        training = _FINE_TUNING if architecture in zoo.PHOTO_MODELS else _FROM_SCRATCH
+        model = trained(f"{name}_{missing}_{architecture}_{seed}", model, batch, *training)
         caused, plain, labels, square = _pairs(draws[1], _CANDIDATES, missing)
     rows = first((model(caused).argmax(1) == 0) & (model(plain).argmax(1) == labels) & (labels > 0), count)
     classifier = fr.image_classifier(model, mean=[0] * channels, std=[1] * channels)
-    return Planted(classifier, caused[rows], square[rows], METHODS, {"eg": {"background": background}})
+    options = {"eg": {"background": background}}
+    return Planted(classifier, caused[rows], square[rows], METHODS, options, judged=side == SMALL_CROP)
 
 
 def digits(missing: bool, data: Path, architecture: str, split: str, count: int) -> Planted:
@@ -100,8 +117,9 @@ def digits(missing: bool, data: Path, architecture: str, split: str, count: int)
 
 def photos(missing: bool, data: Path, architecture: str, split: str, count: int) -> Planted:
     """The class of a crop is the photo that it is from."""
-    whole = nn.functional.adaptive_avg_pool2d(zoo.photos(data / "photos", split, _PHOTOS), _PHOTO_SIDE)
-    crops = whole.unfold(2, _CROP, 1).unfold(3, _CROP, 1)
+    side = LARGE_CROP if architecture in zoo.PHOTO_MODELS else SMALL_CROP
+    whole = nn.functional.adaptive_avg_pool2d(zoo.photos(data / "photos", split, _PHOTOS), side * 10 // 7)
+    crops = whole.unfold(2, side, 1).unfold(3, side, 1)
 
     def draw(count: int) -> tuple[Tensor, Tensor]:
         labels, (down, across) = torch.randint(_PHOTOS, (count,)), torch.randint(crops.shape[2], (2, count))

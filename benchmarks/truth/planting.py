@@ -21,6 +21,7 @@ class Planted:
     causes: Tensor  # (inputs, *feature shape)
     methods: tuple[str, ...]  # the baselines that suit the data
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    judged: bool = True  # whether the criteria are run too, which takes most of the time
 
 
 @contextmanager

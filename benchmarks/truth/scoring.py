@@ -51,7 +51,7 @@ def scored(planted: Planted) -> Scored:
     ]
     if "eg" in planted.options:
         parts.append(with_background(planted))
-    return reduce(or_, parts, Scored(agreement=_agreement(planted)))
+    return reduce(or_, parts, Scored(agreement=_agreement(planted) if planted.judged else {}))
 
 
 def with_background(planted: Planted) -> Scored:
@@ -72,6 +72,8 @@ def _ours(
     planted: Planted, title: str, criteria: Sequence[str], others: dict[str, fr.Explanation], **options: Any
 ) -> Scored:
     made = {title: fr.explain(planted.classifier, planted.x, **options)}
+    if not planted.judged:
+        return _found(planted, made)
     pairs = fr.compare(planted.classifier, planted.x, others | made, criteria=criteria, gallery=0).pairwise()
     lost = pairs[(pairs["first"] == "random") & pairs["distinct"]]
     return replace(

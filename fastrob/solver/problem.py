@@ -73,15 +73,17 @@ class Problem:
             else (weights, points)
         )
 
-    def score_gradient(self, points: Tensor, source: Tensor) -> Tensor:
-        """(k, n) the gradient of the goal's score, which need not be linear in the logits."""
+    def score_gradient(
+        self, points: Tensor, source: Tensor, of: Callable[[Tensor, Tensor], Tensor] | None = None
+    ) -> Tensor:
+        """(k, n) the gradient of the goal's score, or `of` any other function of the logits and sources."""
         if len(points) == 0:
             return points
         self.model.gradients += len(points)
 
         def one_pass(points: Tensor, source: Tensor) -> tuple[Tensor]:
             def score(leaf: Tensor) -> Tensor:
-                return self.goal.score(self.model.in_one_pass(leaf, self.batch_rows[source]), source)
+                return (of or self.goal.score)(self.model.in_one_pass(leaf, self.batch_rows[source]), source)
 
             return self.model.differentiate(score, points, torch.ones_like(points[:, 0]))[1:]
 

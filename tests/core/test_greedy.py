@@ -131,3 +131,40 @@ def test_one_dominant_feature_does_not_flatten_the_others(device, method):
 def test_an_option_that_would_be_ignored_is_refused(method, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         fr.explain(fr.Classifier(linear(8, 2), bounds=None), torch.ones(1, 8), method, **options)
+
+
+def with_hidden_switch(switch, weight):
+    """All elements tilt the margin a little. Those of `switch` overturn it, with no gradient near zero."""
+
+    def model(x):
+        margin = 1 - weight * x.flatten(1).sum(1) - 40 * (x[:, switch] - 0.6).relu().mean(1)
+        return torch.stack([margin, torch.zeros_like(margin)], 1)
+
+    return model
+
+
+@pytest.mark.parametrize(
+    ("shape", "place"),
+    [((1, 12, 12), (0, 3, 7)), ((3, 56, 56), (1, slice(20, 22), slice(8, 10))), ((1500,), slice(700, 702))],
+)
+def test_a_few_features_that_flip_alone_come_first_though_they_have_no_gradient(device, shape, place):
+    switch = torch.zeros(shape, dtype=torch.bool, device=device)
+    switch[place] = True
+    x, weight = torch.zeros(1, *shape, device=device), 40 / switch.numel()
+    frozen = torch.arange(switch.numel(), device=device).view(shape) == 0
+    classifier = fr.Classifier(with_hidden_switch(switch, weight), bounds=(0, 1), frozen=frozen)
+    found = fr.explain(classifier, x)
+    top = found.top(12 if shape[0] == 3 else int(switch.sum()))[0]  # A cell spans the channels.
+    assert set(switch.flatten().nonzero()[:, 0].tolist()) <= set(top)
+    assert found.gradients <= 1000 and found.scores.flatten()[0] == 0
+    assert float(found.scores.sum()) == pytest.approx(1, abs=1e-4)
+
+
+def test_a_feature_with_no_effect_is_not_drawn_into_the_fewest_that_flip(device):
+    used = torch.arange(200, device=device) % 50 == 0
+
+    def model(x):
+        return torch.stack([2.5 - x[:, used].sum(1), torch.zeros_like(x[:, 0])], 1)
+
+    found = fr.explain(fr.Classifier(model, bounds=(0, 1)), torch.zeros(1, 200, device=device))
+    assert torch.equal(found.scores[0] > 0, used)
