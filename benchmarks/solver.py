@@ -210,7 +210,7 @@ def main() -> None:
             results += contests(
                 name, zoo.photo_model(name), zoo.photos(args.photos, "report", PHOTO_ROWS[name]), args
             )
-        block = "photos" + "-l2" * (args.norms == [2])
+        block = "-".join(["photos", *(f"l{norm:g}" for norm in args.norms)])
         sizes = "Photos: " + ", ".join(f"{PHOTO_ROWS[name]} for {name}" for name in args.photo_models) + "."
     else:
         report("bisection", against_bisection(BISECTION_ROWS))

@@ -102,11 +102,17 @@ def outcome(auto: Any, family: str, tokenizer: Any) -> str:
         classifier = fr.text_classifier(model, tokenizer)
         batch = classifier.encode(TEXTS)
         found = [classifier.model(x, **batch.kwargs) for x in (batch.x, None)]
-        fr.explain(classifier, TEXTS[:2], "grad")
+        fr.explain(classifier, TEXTS[:2], "loo")
     except Exception as error:
         return f"is refused: {type(error).__name__}: {str(error).splitlines()[0][:90]}"
     noise = 1e-4 * float(expected.abs().max())
-    return SAME if all(one.allclose(expected, 1e-4, noise) for one in found) else "**gives other outputs**"
+    if not all(one.allclose(expected, 1e-4, noise) for one in found):
+        return "**gives other outputs**"
+    try:
+        fr.explain(classifier, TEXTS[:2], "grad")
+    except AssertionError:
+        return f"{SAME}, but has no gradient"
+    return SAME
 
 
 def main() -> None:
@@ -125,7 +131,7 @@ def main() -> None:
     text = (
         f"Random models from the configs of transformers {transformers.__version__}. Texts of different "
         "lengths, two with a special token typed in, go through fastrob together, and through the model one "
-        f"by one; outputs must agree to 1e-4, and Grad must run. {record.provenance()}"
+        f"by one; outputs must agree to 1e-4, and LOO and Grad must run. {record.provenance()}"
     )
     table = record.table(["kind", "wrapped, it", "architectures", "which"], rows)
     record.report("text-models", f"{text}\n\n{table}", args.publish)
