@@ -18,7 +18,18 @@ from fastrob.solver.search import Found, search
 
 DESCENTS = ("first", "restart", "refine")
 FIELDS = ("steps", "rate_first", "rate_last", "momentum", "window")
-SCALARS = ("noise", "slack", "patience", "hopeless", "caution", "inertia", "jitter", "trust", "floor")
+SCALARS = (
+    "noise",
+    "slack",
+    "patience",
+    "hopeless",
+    "caution",
+    "inertia",
+    "jitter",
+    "trust",
+    "floor",
+    "ceiling",
+)
 STRIDES = ("stride", "first_stride")  # L2 has no use for them.
 SHARES = {"rate_first", "rate_last", "momentum", "inertia", "trust", "floor"}
 MOST_GRADIENTS = 64

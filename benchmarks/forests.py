@@ -16,7 +16,7 @@ from benchmarks import record
 from benchmarks.credit import NORMS
 from benchmarks.tree_optimum import exact
 
-_TRAIN, _SECONDS = 800, 2
+_TRAIN, _SECONDS = 800, 20
 
 
 def fitted(estimator: object, train: pd.DataFrame, labels: pd.Series) -> Pipeline:

@@ -25,7 +25,7 @@ def _measured(digits: int, methods: list[str], **keywords: Any) -> tuple[fr.Repo
 
 def main() -> None:
     parser = record.parser(__doc__)
-    parser.add_argument("--digits", type=int, default=8)
+    parser.add_argument("--digits", type=int, default=32)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         runs = {

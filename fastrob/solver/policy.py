@@ -62,11 +62,11 @@ class Policy:
 
 FITTED = {
     1.0: Policy(
-        first=Descent(8, 0.48, 0.29, 0.22, window=0.3),
-        restart=Descent(12, 0.55, 0.1, 0.33, growth=0.5),
-        refine=Descent(16, 0.95, 0.047, 0.5, window=0.8, growth=0.5),
-        noise=6, slack=5, patience=4.2, hopeless=1.5, caution=2.3,
-        inertia=0.37, jitter=0.5, trust=0.95, floor=0.2, ceiling=3.2, stride=3, first_stride=2.1,
+        first=Descent(7, 0.6, 0.4, 0.1, window=0.6),
+        restart=Descent(24, 0.55, 0.1, 0.45, growth=0.5),
+        refine=Descent(14, 0.7, 0.047, 0.45, window=0.8, growth=0.5),
+        noise=20, slack=15, patience=2.2, hopeless=1.5, caution=1,
+        inertia=0.72, jitter=1.2, trust=0.95, floor=0.2, ceiling=5, stride=2, first_stride=3.2,
     ),
     2.0: Policy(
         first=Descent(7, 0.8, 0.35, 0.2, window=1.5),
