@@ -22,7 +22,6 @@ METHODS = {
     "cfx": {},
     "random": {},
 }
-BUDGET = 2000
 _SHOWN_PHOTOS, _SHOWN_SHARE, _BACKGROUND = 4, 0.2, 32
 
 
@@ -73,7 +72,6 @@ def main() -> None:
     parser = contest.parser(__doc__, "a folder of photos", 100, METHODS)
     parser.add_argument("--model", default="timm/resnet18.a1_in1k")
     parser.add_argument("--patch", type=int, default=16, help="side of the patches that SHAP and LOO remove")
-    parser.set_defaults(budget=BUDGET)
     args = parser.parse_args()
     everything = photos(args.data)
     paths = everything[: args.count]

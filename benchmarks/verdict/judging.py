@@ -9,6 +9,7 @@ from torch import Tensor
 
 import fastrob as fr
 from benchmarks.verdict.entries import CRITERIA, Entry, Recipe
+from fastrob.criteria import ROBUSTNESS_CRITERIA
 from fastrob.explainers import METHODS
 from fastrob.study.statistics import other_caps
 
@@ -61,6 +62,8 @@ class Run:
             title: "random" if one.method == "random" else self.scores(one) for title, one in recipes.items()
         }
         question = {"criteria": criterion, "contrast": self._contrast, "pool": "mean", "gallery": 0}
+        if criterion not in ROBUSTNESS_CRITERIA:
+            settings = {name: value for name, value in settings.items() if name != "solver"}
         findings = fr.compare(self._classifier, self._inputs, methods, **question, **settings).findings
         values, capped = findings.results.values[:, 0], findings.results.capped[:, 0]
         mild = other_caps(values, capped, findings.results.point_cap[:, 0])[0]

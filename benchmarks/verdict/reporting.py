@@ -112,8 +112,10 @@ def _table(criterion: str, rows: Mapping[str, Verdict], paper: Mapping[str, floa
     heading = f"**{direction(criterion)}**"
     if _OURS in rows:
         rival = next(title for title in order if not title.startswith(_OURS))
-        gap = estimate(rows[_OURS].auc - rows[rival].auc, decimals=_decimals(base.auc))
-        heading += f". {_OURS} less the best other method, {rival}: {gap}"
+        first, second = sorted((_OURS, rival), key=order.index)
+        gap = (rows[first].auc - rows[second].auc) * (1 if HIGHER_IS_BETTER[criterion] else -1)
+        side, size = "ahead of" if first == _OURS else "behind", estimate(gap, decimals=_decimals(base.auc))
+        heading += f". {_OURS} is {size} {side} the best other method, {rival}"
     body = record.table(list(columns), ([cell(title) for cell in columns.values()] for title in order))
     return f"{heading}.\n\n{body}"
 

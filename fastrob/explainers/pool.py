@@ -11,12 +11,12 @@ from fastrob.solver.policy import SCOUT_STEPS
 
 # Gradients that bring a known attack up to date.
 _REFRESH_STEPS = 5
-_SCOUT_SHARE = 0.55
+_SCOUT_SHARE = 0.72
 _POOL_PER_ROUND = 2.4
 # An attack that is this much dearer than the cheapest, as a share, counts 1/e as much.
-_TEMPERATURE = 0.08
+_TEMPERATURE = 0.2
 # Attacks that are more alike than this cosine are one, and the dearer gives up its place.
-_SAME_ATTACK = 0.9
+_SAME_ATTACK = 0.75
 
 
 class AttackPool:
