@@ -54,7 +54,7 @@ def backward_elimination(attacker: Attacker, schedule: Schedule) -> Found:
     """Each feature's share of epsilon, in the order in which the best attack gave them up.
 
     Attacks start with every feature free. In each round they drop those they price lowest, and solve again.
-    Unless the very top of that order flips easily, the fewest features that flip go ahead of it.
+    Unless the very top of that order flips easily, a few features that flip unforeseen go ahead of it.
     """
     attacks = _scouted(attacker, schedule)
     failure = _FAILURE * attacks.epsilon[:, :1].nan_to_num(posinf=1)
@@ -97,7 +97,7 @@ def _resisting(attacker: Attacker, attack: Attacks, scores: Tensor, steps: int) 
 def _led_by_fewest(attacker: Attacker, rows: Tensor, scores: Tensor, other_moves: Tensor) -> Found:
     """With the fewest features that flip each of the inputs `rows` at the front."""
     space, owners = attacker.problem.space, attacker.owners
-    flips = space.x[owners].index_copy_(0, rows, FewestFeatures(attacker.problem, owners[rows]).search())
+    flips = space.x[owners].index_copy_(0, rows, FewestFeatures(attacker.problem, owners[rows]).unforeseen())
     first, moves = space.changed(flips, owners), (flips - space.x[owners]) / space.scale
     needed = (_LEAD * scores.where(~first, 0).amax(1, keepdim=True)).clamp(min=torch.finfo(scores.dtype).eps)
     lift = (needed - scores.where(first, math.inf).amin(1, keepdim=True)).clamp(min=0)

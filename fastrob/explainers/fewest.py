@@ -10,6 +10,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from fastrob.checks import generator
 from fastrob.criteria.maps import is_grid
@@ -24,6 +25,8 @@ _MOST_SHARE = 0.016
 _SWEEPS, _PROBES, _PROBE_REACH = 4, 16, 0.7
 # The cells that are tried alone, the sets that go on, and the cells that are tried with each of those.
 _SINGLES, _BEAM, _BRANCHES = 48, 6, 6
+# A flip is no news if the gradient at x foresees this share of the fall in its margin.
+_FORESEEN = 0.7
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,9 +61,18 @@ class FewestFeatures:
     @property
     def cost(self) -> int:
         """The most gradients for each input."""
-        return _SWEEPS * _PROBES + _BEAM * (self.most_cells - 1)
+        return _SWEEPS * _PROBES + _BEAM * (self.most_cells - 1) + 1
 
-    def search(self) -> Tensor:
+    def unforeseen(self) -> Tensor:
+        """(B, n) a flip by few cells that the gradient at x underrates, or else x. Prices rank the others."""
+        problem, owners, x, flips = self.problem, self.owners, self._box[0][:, 0], self._search()
+        after, rival = problem.goal.decisive(problem.logits(flips, owners), owners)
+        weights = problem.goal.logit_weights(one_hot(rival, problem.goal.margin_count).to(x), owners)
+        logits, slope = problem.gradient(x, owners, weights)
+        fall = problem.goal.margins(logits, owners).gather(1, rival[:, None]) - after[:, None]
+        return flips.where((slope * (x - flips)).sum(1, keepdim=True) < _FORESEEN * fall, x)
+
+    def _search(self) -> Tensor:
         """(B, n) a flip by few cells, or x where none is found."""
         found = self.problem.space.x[self.owners]
         points, left = found[:, None].clone(), torch.arange(len(found), device=found.device)

@@ -168,3 +168,15 @@ def test_a_feature_with_no_effect_is_not_drawn_into_the_fewest_that_flip(device)
 
     found = fr.explain(fr.Classifier(model, bounds=(0, 1)), torch.zeros(1, 200, device=device))
     assert torch.equal(found.scores[0] > 0, used)
+
+
+@pytest.mark.parametrize("contrast", [None, 2])
+def test_on_a_wide_linear_model_no_cell_displaces_the_steepest_features(device, contrast):
+    weight, x = torch.randn(8000, generator=seeded(0)).to(device), torch.full((1, 8000), 0.5, device=device)
+
+    def model(z):
+        moved = (z - 0.5) @ weight
+        return torch.stack([torch.full_like(moved, 25), 0 * moved, moved], 1)
+
+    found = fr.explain(fr.Classifier(model, bounds=(0, 1)), x, contrast=contrast)
+    assert set(found.top(50)[0]) == set(weight.abs().topk(50).indices.tolist())
