@@ -4,17 +4,19 @@ from dataclasses import astuple, dataclass
 from typing import Self
 
 from fastrob.criteria.maps import is_grid
+from fastrob.explainers.baselines.references import SAMPLES
 from fastrob.explainers.greedy import default_budget, estimator_for
 from fastrob.explainers.options import Options
 from fastrob.solver import Problem
 from fastrob.solver.choice import replaces_words
 
-# The usual `samples`, as docs/methods.md lists them.
-_GRADIENTS = {"grad": 1, "gradcam": 1, "ig": 50, "smoothgrad": 50, "eg": 256, "bbmp": 300, "cfx": 200}
-_PASSES = {"rise": 4000, "lime": 1000, "random": 0}
-_PASSES_PER_FEATURE = {"loo": 1, "shap": 32, "occlusion": 1}
+_GRADIENTS = {"grad": 1, "gradcam": 1, "cfx": 200} | {
+    name: SAMPLES[name] for name in ("ig", "smoothgrad", "eg", "bbmp")
+}
+_PASSES = {"rise": SAMPLES["rise"], "lime": SAMPLES["lime"], "random": 0}
+_PASSES_PER_FEATURE = {"loo": 1, "shap": SAMPLES["shap"], "occlusion": 1}
 _PASSES_PER_WORD = {"greedy-as": 40, "cfx": 55, "greedy": 80, "banzhaf": 80}  # where words are replaced
-_IMAGE_WINDOWS, _ANCHOR_TRIALS, _ANCHOR_ROUNDS = 169, 512, 5
+_IMAGE_WINDOWS, _ANCHOR_ROUNDS = 169, 5
 _ROUNDS, _PAIRED_SUBSETS, _SUBSETS_PER_FEATURE, _MOST_SUBSETS, _GRADIENTS_PER_SOLVE = 9, 3, 16, 5000, 20
 
 
@@ -45,7 +47,7 @@ def cost_of(problem: Problem, method: str, options: Options) -> Cost:
     if method in _PASSES_PER_FEATURE:
         return Cost(passes=features * (options.samples or _PASSES_PER_FEATURE[method]))
     if method == "anchor":
-        return Cost(passes=_ANCHOR_ROUNDS * (options.samples or _ANCHOR_TRIALS))
+        return Cost(passes=_ANCHOR_ROUNDS * (options.samples or SAMPLES["anchor"]))
     estimator = estimator_for(problem, options)
     if method == "greedy-as" and estimator == "dual":
         return Cost(options.budget or default_budget(features, options.criterion))

@@ -21,7 +21,6 @@ from fastrob.solver import Problem
 MOST_FEATURES = 256
 PRECISION = 0.95
 _STANDARD_ERRORS = 1.28  # by which an anchor must clear that precision: 90 % confidence
-_SAMPLES = 512
 _MOST_SAMPLES = 100_000
 # The weight of the class's probability in a candidate's precision, which orders equally precise ones.
 _TIE_WEIGHT = 1e-3
@@ -37,7 +36,7 @@ def anchor(problem: Problem, options: Options) -> Tensor:
     """
     space = problem.space
     features = checked_features(problem, "anchor", MOST_FEATURES)
-    pairs = (samples_of(options, "anchor", _SAMPLES, _MOST_SAMPLES) + 1) // 2
+    pairs = (samples_of(options, "anchor", _MOST_SAMPLES) + 1) // 2
     replacements = _replacements(problem, options, pairs)
     scores, chosen = space.x.new_zeros(space.counted.shape), torch.zeros_like(space.counted)
     growing = space.counted.any(1).nonzero()[:, 0]

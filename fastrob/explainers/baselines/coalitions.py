@@ -19,13 +19,11 @@ from fastrob.solver import Problem
 
 MOST_FEATURES = {"loo": 10_000, "shap": 5000}
 MOST_PASSES = 2_000_000  # per input
-_DRAWS = 8
-_PERMUTATIONS = 32
 
 
 def loo(problem: Problem, options: Options) -> Tensor:
     """How far the score falls when one feature alone takes the reference's value."""
-    reference = reference_of(problem, options.reference, _samples(problem, options, "loo", _DRAWS))
+    reference = reference_of(problem, options.reference, _samples(problem, options, "loo"))
 
     def falls(source: Tensor, draw: Tensor) -> Tensor:
         scores, places, last = _play(
@@ -38,7 +36,7 @@ def loo(problem: Problem, options: Options) -> Tensor:
 
 def shap(problem: Problem, options: Options) -> Tensor:
     """Each order is followed by its reverse, which is exact where features interact only in pairs."""
-    samples = _samples(problem, options, "shap", _PERMUTATIONS)
+    samples = _samples(problem, options, "shap")
     pairs = (samples + 1) // 2
     reference = reference_of(problem, options.reference, pairs)
     keys = torch.rand(problem.space.features, pairs, generator=generator(own_seed(problem))).T
@@ -52,9 +50,9 @@ def shap(problem: Problem, options: Options) -> Tensor:
     return mean_over(problem, samples, contributions)
 
 
-def _samples(problem: Problem, options: Options, method: str, default: int) -> int:
+def _samples(problem: Problem, options: Options, method: str) -> int:
     features = checked_features(problem, method, MOST_FEATURES[method])
-    return samples_of(options, method, default, MOST_PASSES // features)
+    return samples_of(options, method, MOST_PASSES // features)
 
 
 def _play(

@@ -20,9 +20,8 @@ from fastrob.solver import Problem
 
 _CELLS_ACROSS = {"occlusion": 7, "rise": 7, "lime": 14}
 _MOST_CELLS = {"occlusion": 10_000, "rise": 10_000, "lime": 2000}
-_DRAWS, _MOST_DRAWS = 8, 1000
+_MOST_DRAWS, _MOST_MASKS = 1000, 50_000
 # The authors' settings.
-_RISE_MASKS, _LIME_MASKS, _MOST_MASKS = 4000, 1000, 50_000
 _KERNEL_WIDTH, _RIDGE = 0.25, 1.0
 _LIME_MASKS_PER_CELL = 4
 
@@ -71,12 +70,12 @@ def occlusion(problem: Problem, options: Options) -> Tensor:
             perturbations_per_eval=problem.model.chunk,
         )
 
-    return _each(problem, options, "occlusion", samples_of(options, "occlusion", _DRAWS, _MOST_DRAWS), falls)
+    return _each(problem, options, "occlusion", samples_of(options, "occlusion", _MOST_DRAWS), falls)
 
 
 def rise(problem: Problem, options: Options) -> Tensor:
     """The covariance of the score with smooth random masks, which is RISE's map less a constant."""
-    samples = samples_of(options, "rise", _RISE_MASKS, _MOST_MASKS)
+    samples = samples_of(options, "rise", _MOST_MASKS)
 
     def covariance(canvas: _Canvas) -> Tensor:
         shifts = torch.rand(samples, 2, generator=generator(own_seed(problem) + 1))
@@ -103,8 +102,7 @@ def lime(problem: Problem, options: Options) -> Tensor:
         return torch.exp(-((cosine_distance / _KERNEL_WIDTH) ** 2) / 2)
 
     def weights(canvas: _Canvas) -> Tensor:
-        default = max(_LIME_MASKS, _LIME_MASKS_PER_CELL * math.prod(canvas.cells))
-        samples = samples_of(options, "lime", default, _MOST_MASKS)
+        samples = samples_of(options, "lime", _MOST_MASKS, _LIME_MASKS_PER_CELL * math.prod(canvas.cells))
         coins, draws = iter(_coins(canvas, samples).flatten(1).long()), iter(range(samples))
         down, across = (
             torch.arange(size) // step for size, step in zip(canvas.size, canvas.window, strict=True)
@@ -122,7 +120,7 @@ def lime(problem: Problem, options: Options) -> Tensor:
             perturbations_per_eval=problem.model.chunk,
         )
 
-    return _each(problem, options, "lime", options.samples or _LIME_MASKS, weights)
+    return _each(problem, options, "lime", samples_of(options, "lime", _MOST_MASKS), weights)
 
 
 def _each(

@@ -16,7 +16,6 @@ from fastrob.progress import progress
 from fastrob.solver import Problem
 
 # The authors' optimiser, and the resolution and exponent that keep their mask of an image smooth.
-_STEPS = 300
 _RATE = 0.1
 _COARSE_SIDE = 28
 _VARIATION_POWER = 3
@@ -28,7 +27,7 @@ _MOST_STEPS = 100_000
 
 
 def bbmp(problem: Problem, options: Options) -> Tensor:
-    steps = samples_of(options, "bbmp", _STEPS, _MOST_STEPS)
+    steps = samples_of(options, "bbmp", _MOST_STEPS)
     reference = Reference(problem, options.reference, held_draws(problem, steps), own_seed(problem))
     with progress(len(problem.space) * steps, "explain") as advance:
         blocks = problem.space.everyone.split(problem.model.chunk)

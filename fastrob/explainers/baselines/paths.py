@@ -21,14 +21,14 @@ from fastrob.explainers.options import Options
 from fastrob.model.space import rows_of
 from fastrob.solver import Problem
 
-_STEPS, _MOST_STEPS = 50, 2000  # Finding the nodes takes cubic time.
+_MOST_STEPS = 2000  # Finding the nodes takes cubic time.
 _PATHS_PER_RANDOM_REFERENCE = 8
-_SAMPLES, _MOST_SAMPLES = 256, 1_000_000
+_MOST_SAMPLES = 1_000_000
 
 
 def ig(problem: Problem, options: Options) -> Tensor:
     """By Gauss-Legendre quadrature."""
-    steps = samples_of(options, "ig", _STEPS, _MOST_STEPS)
+    steps = samples_of(options, "ig", _MOST_STEPS)
     reference = reference_of(problem, options.reference, _PATHS_PER_RANDOM_REFERENCE)
     nodes, weights = (torch.from_numpy(one).to(problem.space.x) for one in leggauss(steps))
 
@@ -41,7 +41,7 @@ def ig(problem: Problem, options: Options) -> Tensor:
 
 def eg(problem: Problem, options: Options) -> Tensor:
     """The samples take the references in turn, and points that are spread evenly along the path."""
-    samples = samples_of(options, "eg", _SAMPLES, _MOST_SAMPLES)
+    samples = samples_of(options, "eg", _MOST_SAMPLES)
     starts = _starts(problem, options.background, samples)
     shares = ((torch.randperm(samples, generator=generator(own_seed(problem))) + 0.5) / samples).to(starts)
 

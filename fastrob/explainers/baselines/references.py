@@ -13,6 +13,11 @@ from fastrob.model.space import build_space, rows_of
 from fastrob.progress import progress
 from fastrob.solver import Problem
 
+# Each baseline's usual `samples`. Those of SmoothGrad, BBMP, RISE and LIME are their authors'.
+SAMPLES = {
+    "ig": 50, "eg": 256, "shap": 32, "loo": 8, "bbmp": 300, "anchor": 512,
+    "smoothgrad": 50, "occlusion": 8, "rise": 4000, "lime": 1000,
+}  # fmt: skip
 # Keeps a baseline's random references apart from those that `evaluate` judges it with.
 _SALT = 2**21
 # Random references are held in memory together, so long inputs get fewer.
@@ -91,8 +96,8 @@ def mean_over(problem: Problem, samples: int, term: Callable[[Tensor, Tensor], T
     return torch.cat(means)
 
 
-def samples_of(options: Options, method: str, default: int, most: int) -> int:
-    samples = options.samples or default
+def samples_of(options: Options, method: str, most: int, least_by_default: int = 1) -> int:
+    samples = options.samples or max(SAMPLES[method], least_by_default)
     if samples > most:
         raise ValueError(f"{method!r} is limited to {most:,} samples for these inputs, not {samples:,}")
     return samples

@@ -18,8 +18,8 @@ from fastrob.solver import Jobs, Problem, Search, solver_for
 
 # There is one search per input, so it can afford to be thorough.
 _THOROUGH = Search(effort=3)
-# SmoothGrad's authors (Smilkov et al., 2017) advise 50 samples, and noise of 10 to 20 % of the range.
-_NOISY_COPIES, _MOST_COPIES, _NOISE = 50, 100_000, 0.15
+# SmoothGrad's authors (Smilkov et al., 2017) advise noise of 10 to 20 % of the range.
+_MOST_COPIES, _NOISE = 100_000, 0.15
 
 
 def score_gradient(problem: Problem, points: Tensor, source: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ def grad(problem: Problem, options: Options) -> Tensor:
 
 def smoothgrad(problem: Problem, options: Options) -> Tensor:
     """The mean size of the gradient at noisy copies. Captum's would draw from torch's global generator."""
-    space, samples = problem.space, samples_of(options, "smoothgrad", _NOISY_COPIES, _MOST_COPIES)
+    space, samples = problem.space, samples_of(options, "smoothgrad", _MOST_COPIES)
     lowest = space.x.where(space.movable, math.inf).amin(1, keepdim=True)
     highest = space.x.where(space.movable, -math.inf).amax(1, keepdim=True)
 
