@@ -49,7 +49,7 @@ def main() -> None:
         "data", type=Path, help="the German Credit CSV file, with the class in column default"
     )
     parser.add_argument("--count", type=int, default=100, help="rows to explain")
-    parser.add_argument("--exact", type=int, default=12, help="rows for each model and norm to compare")
+    parser.add_argument("--exact", type=int, default=33, help="rows for each model and norm to compare")
     args = parser.parse_args()
     frame = pd.read_csv(args.data).sample(frac=1, random_state=0)
     labels, train = frame.pop("default")[:_TRAIN], frame[:_TRAIN]
