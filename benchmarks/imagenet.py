@@ -31,19 +31,16 @@ def photos(folder: Path) -> list[Path]:
     return paths[SEEDS["report"] :: 2] + paths[SEEDS["tune"] :: 2]
 
 
-def credits_of(folder: Path) -> dict[str, str]:
-    """From labels.csv, if the folder has one with the columns file, author, source and license."""
-    if not (folder / "labels.csv").exists():
-        return {}
-    return {
-        row.file: f"{row.author}, {row.source} ({row.license})"
-        for row in pd.read_csv(folder / "labels.csv").itertuples()
-    }
+def credits_of(paths: list[Path]) -> str:
+    """From labels.csv, if their folder has one with the columns file, author, source and license."""
+    if not (labels := paths[0].with_name("labels.csv")).exists():
+        return ""
+    rows = pd.read_csv(labels, index_col="file").loc[[path.name for path in paths]].itertuples()
+    each = [f"[{row.author}]({row.source}) ([licence]({row.license}))" for row in rows]
+    return f"Photos from the top, cropped and marked: {'; '.join(each)}."
 
 
-def overlays(
-    classifier: fr.Classifier, paths: list[Path], scores: Mapping[str, Tensor], authors: Mapping[str, str]
-) -> Figure:
+def overlays(classifier: fr.Classifier, paths: list[Path], scores: Mapping[str, Tensor]) -> Figure:
     shown = fr.explain(classifier, paths, "random")
     columns = 1 + len(scores)
     figure = Figure(figsize=(1.9 * columns, 2.25 * len(paths)), layout="constrained")
@@ -51,17 +48,6 @@ def overlays(
         line[0].imshow(shown.batch.x[row].permute(1, 2, 0))
         line[0].set_title(textwrap.shorten(shown.title(row), 24), size=10)
         line[0].set_axis_off()
-        credit = authors.get(paths[row].name, "")
-        line[0].text(
-            0,
-            -0.07,
-            credit and f"Photo: {credit}",
-            transform=line[0].transAxes,
-            size=7,
-            parse_math=False,
-            in_layout=False,
-        )
-        line[0].text(0, -0.08, " ", transform=line[0].transAxes)
         for axes, (title, values) in zip(line[1:], scores.items(), strict=True):
             replace(shown, scores=values[: len(paths)].to(shown.scores.device)).draw(axes, row, _SHOWN_SHARE)
             axes.set_title(title, size=10)
@@ -88,10 +74,10 @@ def main() -> None:
     recipes = {title: rows[title]["necessity"] for title in ("Grad", "IG", "EG") if title in rows}
     recipes |= {f"Greedy-AS, {name}": rows["Greedy-AS"][name] for name in ("necessity", "sufficiency")}
     scores = {title: run.scores(recipe) for title, recipe in recipes.items()}
-    figure = overlays(classifier, paths[:_SHOWN_PHOTOS], scores, credits_of(args.data))
+    figure = overlays(classifier, paths[:_SHOWN_PHOTOS], scores)
     record.save(figure, "imagenet-overlays.jpg", args.publish)
     picture = "![The top fifth of the pixels by each method](imagenet-overlays.jpg)"
-    record.report("imagenet", f"{text}\n\n{picture}", args.publish)
+    record.report("imagenet", f"{text}\n\n{picture}\n\n{credits_of(paths[:_SHOWN_PHOTOS])}", args.publish)
 
 
 if __name__ == "__main__":
