@@ -99,7 +99,7 @@ def command_calls(work: Workload, folder: Path) -> Calls:
     """In this process, so without Python's start-up. An old folder would resume, so each is new."""
     ON_LOAN[:] = [work.classifier]
     (folder / "model.py").write_text(
-        "from benchmarks.workloads import ON_LOAN\n\nload = ON_LOAN.copy().pop\n"
+        "from benchmarks.workloads import ON_LOAN\n\nload = lambda: ON_LOAN[0]\n"
     )
     np.save(folder / "grad.npy", fr.explain(work.classifier, work.x, "grad").scores.numpy())
     common = ["--model", f"{folder / 'model.py'}:load", "--data", work.save(folder), "--device", "cpu"]
