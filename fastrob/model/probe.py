@@ -129,7 +129,7 @@ def _differentiated(model: Model, pair: _Pair, space: Space) -> tuple[Model, int
         try:
             logits, gradient = pair.gradient(trial)
             break
-        except (*MISFITS, NoGradientError) as error:
+        except MISFITS as error:
             if is_out_of_memory(error):
                 raise
             errors.append(error)

@@ -170,6 +170,13 @@ def test_a_feature_with_no_effect_is_not_drawn_into_the_fewest_that_flip(device)
     assert torch.equal(found.scores[0] > 0, used)
 
 
+def test_a_feature_with_no_effect_scores_zero_though_its_cell_flips_unforeseen(device):
+    switch = torch.arange(1500, device=device) == 700
+    classifier = fr.Classifier(with_hidden_switch(switch, 0), bounds=(0, 1))
+    found = fr.explain(classifier, torch.zeros(1, 1500, device=device))
+    assert torch.equal(found.scores[0] > 0, switch)
+
+
 @pytest.mark.parametrize("contrast", [None, 2])
 def test_on_a_wide_linear_model_no_cell_displaces_the_steepest_features(device, contrast):
     weight, x = torch.randn(8000, generator=seeded(0)).to(device), torch.full((1, 8000), 0.5, device=device)
