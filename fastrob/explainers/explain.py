@@ -108,20 +108,26 @@ def check_options(method: str, options: Options, contrast: Any) -> None:
 
 
 def explained(problem: Problem, method: str, options: Options) -> Explanation:
-    chosen, space, before = METHODS[method], problem.space, problem.model.gradients
+    before = problem.model.gradients
     problem.need_answerable()
+    scores, *toward = problem.journal.once(partial(_scores_and_flips, problem, method, options))
+    gradients = (problem.model.gradients - before) / max(1, len(problem.space))
+    criterion = options.criterion if METHODS[method].optimises else None
+    return Explanation.of(problem, scores, method, criterion, gradients, *toward)
+
+
+def _scores_and_flips(problem: Problem, method: str, options: Options) -> list[Tensor]:
+    """Only some methods have flips."""
+    chosen, space = METHODS[method], problem.space
     found = chosen.run(problem, options) if space.counted.any() else space.x.new_zeros(space.counted.shape)
     scores, moves = found if isinstance(found, Found) else Found(found)
     scores = scores.where(space.counted, 0)
     refuse_inputs(
         ~scores.isfinite(), f"leads {method!r} to NaN or infinity in the model's output or gradient"
     )
-    toward = None if moves is None else space.x + moves * space.scale
     if chosen.optimises and (moves is None or problem.classifier.variables is not None):
-        toward = _nearest_flips(problem, scores > 0)
-    gradients = (problem.model.gradients - before) / max(1, len(space))
-    criterion = options.criterion if chosen.optimises else None
-    return Explanation.of(problem, scores, method, criterion, gradients, toward)
+        return [scores, _nearest_flips(problem, scores > 0)]
+    return [scores] if moves is None else [scores, space.x + moves * space.scale]
 
 
 def _nearest_flips(problem: Problem, masks: Tensor) -> Tensor:

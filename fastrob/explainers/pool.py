@@ -1,6 +1,8 @@
 """Gains for sufficiency: keep a pool of the cheapest attacks, and price the features that block them."""
 
 import math
+from dataclasses import fields
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +19,8 @@ _POOL_PER_ROUND = 2.4
 _TEMPERATURE = 0.2
 # Attacks that are more alike than this cosine are one, and the dearer gives up its place.
 _SAME_ATTACK = 0.75
+# In the journal, the moves and the pool come before the gains.
+_POOL_STATE = 1 + len(fields(Attacks))
 
 
 class AttackPool:
@@ -32,14 +36,24 @@ class AttackPool:
         self._refreshed = max(1, (gradients_per_round - self._scouts * SCOUT_STEPS) // _REFRESH_STEPS)
         self._first_scouts = max(1, gradients_per_round // SCOUT_STEPS)
         self._size = round(_POOL_PER_ROUND * (self._scouts + self._refreshed))
+        self._piece = attacker.problem.journal.piece()
+        self._gains = list(self._piece.stored[_POOL_STATE:])  # of each round so far
+        if self._gains:
+            self.moves, self._pool = self._piece.stored[0], Attacks(*self._piece.stored[1:_POOL_STATE])
 
     def __call__(self, chosen: Tensor) -> Tensor:
-        if self._round == 0:
-            self._fill(~chosen)
-        else:
-            self._age(~chosen)
-            self._renew(~chosen)
+        if self._round == len(self._gains):
+            self._gains.append(self._priced(~chosen))
+            self._piece.note(partial(tuple, [self.moves, *vars(self._pool).values(), *self._gains]))
         self._round += 1
+        return self._gains[self._round - 1]
+
+    def _priced(self, free: Tensor) -> Tensor:
+        if self._round == 0:
+            self._fill(free)
+        else:
+            self._age(free)
+            self._renew(free)
         pool, limits = self._pool, torch.finfo(self._pool.delta.dtype)
         direction = torch.nn.functional.normalize(pool.delta, dim=2, eps=limits.tiny)
         repeats = (direction @ direction.mT > _SAME_ATTACK) & (
@@ -61,10 +75,14 @@ class AttackPool:
     def _age(self, free: Tensor) -> None:
         """On a linear margin, an attack that loses a share of its worth makes it up with the rest."""
         pool, problem = self._pool, self._attacker.problem
-        left = pool.prices.mul_(free[:, None]).sum(2).clamp(min=0.1, max=1)
-        pool.prices.div_(left[..., None])
-        pool.epsilon.div_(left.sqrt() if problem.norm == 2 else left)
-        pool.delta.mul_(problem.space.spread(free, self._attacker.owners)[:, None] / left[..., None])
+        prices = pool.prices * free[:, None]
+        left = prices.sum(2).clamp(min=0.1, max=1)
+        self._pool = Attacks(
+            pool.delta * (problem.space.spread(free, self._attacker.owners)[:, None] / left[..., None]),
+            prices / left[..., None],
+            pool.epsilon / (left.sqrt() if problem.norm == 2 else left),
+            pool.rival.clone(),
+        )
 
     def _renew(self, free: Tensor) -> None:
         """Refreshes the cheapest attacks, and replaces the dearest with scouts."""

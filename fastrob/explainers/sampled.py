@@ -1,6 +1,7 @@
 """Gains measured by solving many subsets: in pairs, or by the paper's regression."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from fastrob.criteria.caps import Caps
 from fastrob.explainers.effects import Effects
 from fastrob.explainers.options import Options
 from fastrob.solver import Jobs, Problem, Search, solver_for
+from fastrob.solver.choice import replaces_words
+from fastrob.solver.journal import Journal
 
 MOST_FEATURES = 5000
 MOST_SUBSETS = 100_000
@@ -29,6 +32,8 @@ _SHORTLIST = 24
 _SEED_STRIDE = 1_000_003
 # Keeps the fit defined when there are fewer subsets than features, and is otherwise negligible.
 _RIDGE = 1e-9
+# The journal holds the witnesses of one block of masks, which has this many elements or fills these passes.
+_BLOCK_ELEMENTS, _LEAST_BLOCK_PASSES = 2**24, 8
 
 
 class _Epsilons:
@@ -50,14 +55,30 @@ class _Epsilons:
         self.sides = {"necessity": [True], "sufficiency": [False], "both": [True, False]}[options.criterion]
         self.caps, self.effects = Caps.of(problem, owners, features[owners]), Effects(problem, owners)
         self._owners = owners
+        # Each search of words builds on the earlier ones, so none can be skipped.
+        self._journal = Journal(problem.model) if replaces_words(problem) else problem.journal
+        self._block = max(
+            _LEAST_BLOCK_PASSES * problem.model.chunk, _BLOCK_ELEMENTS // problem.space.x.shape[1]
+        )
 
-    def solved(
-        self, source: Tensor, free: Callable[[Tensor], Tensor]
-    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def once(self, work: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+        """The journal's, for work that may find more effects."""
+        *results, seen = self._journal.once(lambda: [*work(), self.effects.any.clone()])
+        self.effects.any |= seen
+        return results
+
+    def solved(self, source: Tensor, free: Callable[[Tensor], Tensor]) -> Iterator[Sequence[Tensor]]:
         """For some masks at a time: their numbers, their epsilons, and the features (k, F) that moved."""
-        for solved in self._solver.solve(Jobs(self._owners[source], free)):
-            rows = source[solved.ids]
-            yield solved.ids, solved.epsilon, self.effects.moved(rows, solved.witness)
+
+        def block(ids: Tensor) -> list[Tensor]:
+            found = [
+                (ids[one.ids], one.epsilon, self.effects.moved(source[ids[one.ids]], one.witness))
+                for one in self._solver.solve(Jobs(self._owners[source[ids]], lambda some: free(ids[some])))
+            ]
+            return [torch.cat(parts) for parts in zip(*found, strict=True)]
+
+        for ids in torch.arange(len(source), device=source.device).split(self._block)[: len(source)]:
+            yield self.once(partial(block, ids))
 
     def capped(self, epsilon: Tensor, source: Tensor) -> Tensor:
         caps = Caps(self.caps.failure[source], self.caps.unbounded[source])
@@ -80,6 +101,9 @@ class PairedGains:
 
     def __call__(self, chosen: Tensor) -> Tensor:
         self._seed += _SEED_STRIDE
+        return self._epsilons.once(lambda: [self._gains(chosen)])[0]
+
+    def _gains(self, chosen: Tensor) -> Tensor:
         draws = torch.rand(chosen.shape[1], self._subsets, generator=generator(self._seed)).T
         drawn = (draws < self._inclusion).to(chosen.device)
         drawn[0] = False
@@ -134,6 +158,9 @@ class RegressionGains:
 
     def __call__(self, chosen: Tensor) -> Tensor:
         self._seed += _SEED_STRIDE
+        return self._epsilons.once(lambda: [self._gains(chosen)])[0]
+
+    def _gains(self, chosen: Tensor) -> Tensor:
         unchosen = self._counted & ~chosen
         gains = torch.zeros(chosen.shape, dtype=torch.float64, device=chosen.device)
         sizes = unchosen.sum(1)

@@ -96,6 +96,11 @@ class Workspace:
         """The scalar state of every lane. On a GPU this waits for the device."""
         return self.arrays["rows"].cpu().numpy().view(ROW[self.dtype])[:, 0]
 
+    @property
+    def lane_arrays(self) -> list[Tensor]:
+        """All that a lane carries from one seating to the next."""
+        return [self.arrays[name] for name in ("rows", "mask", "blend", *LANE_ARRAYS)]
+
     def write_rows(self, lanes: Tensor, rows: Records) -> None:
         packed = torch.from_numpy(rows.view(np.uint8).reshape(len(rows), -1))
         self.arrays["rows"].index_copy_(0, lanes, packed.to(self.device, non_blocking=True))

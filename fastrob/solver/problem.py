@@ -18,6 +18,7 @@ from fastrob.model.outputs import Ending
 from fastrob.model.preparing import prepared
 from fastrob.model.sensitivity import sensitivity
 from fastrob.solver.goals import Contrast, Flip, Goal, contrast_classes
+from fastrob.solver.journal import Journal
 from fastrob.solver.limits import Labels, Tolerance
 from fastrob.solver.stepping import Stepper
 
@@ -39,6 +40,7 @@ class Problem:
     batch_rows: Tensor  # (B,) each input's row of the batch
     batch_clearance: Callable[[], Tensor]  # measured on first use, since many methods need none
     stepper: Stepper  # the memory and the graphs that its searches share
+    journal: Journal
 
     @cached_property
     def clearance(self) -> Tensor:
@@ -63,6 +65,10 @@ class Problem:
     def logits(self, points: Tensor, source: Tensor) -> Tensor:
         """(k, classes). Differentiable where autograd is on."""
         return self.model.logits(points, self.batch_rows[source]) if len(points) else self.clean[:0]
+
+    def scores(self, points: Tensor, source: Tensor) -> Tensor:
+        """(k,) the goal's score. The journal keeps it, for methods that take very many."""
+        return self.journal.once(lambda: [self.goal.score(self.logits(points, source), source)])[0]
 
     def gradient(self, points: Tensor, source: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
         """The logits, and the gradient (k, n) of their sum weighted by `weights` (k, classes)."""
@@ -97,6 +103,7 @@ class Problem:
             goal=self.goal.of(source),
             clean=self.logits(points, source),
             batch_rows=self.batch_rows[source],
+            journal=Journal(self.model),
         )
 
     def need_answerable(self) -> None:
@@ -131,9 +138,9 @@ def open_problem(
         chosen = None if contrast is None else contrast_classes(contrast, clean, classifier)
         goal = _goal(clean, chosen, model.ending)
         measure = cache(partial(clearance, model, space, clean, goal.watched))
-        stepper = stepper or Stepper(space.device)
+        shared = stepper or Stepper(space.device), Journal(model)
         yield Problem(
-            classifier, batch, model, space, goal, norm, seed, clean, space.everyone, measure, stepper
+            classifier, batch, model, space, goal, norm, seed, clean, space.everyone, measure, *shared
         )
 
 

@@ -27,6 +27,8 @@ MOST_BLIND_STEPS = 8
 _LEAST_GPU_SHARE = 1 / 16
 # On the CPU, looking is free; the batch is refilled once this share of its slots is idle.
 _IDLE_SHARE = 1 / 32
+# Its rows are seated anew after at most this many steps, since a search can be saved only between seatings.
+_MOST_CPU_STEPS = 16
 # Arrays the size of an input that each slot needs beside the workspace, while rows are loaded and verified.
 _PASSING_ARRAYS = 14
 
@@ -103,8 +105,8 @@ class Stepper:
                 self.graphs.run(width, partial(self.step, problem, width))
             return
         active, queued = work.active.numpy()[:width], work.queued.numpy()[:width]
-        while busy := int(np.count_nonzero(active >= 0)):
-            can_refill = more_to_load or queued.max() >= 0
+        for _ in range(_MOST_CPU_STEPS):
+            busy, can_refill = int(np.count_nonzero(active >= 0)), more_to_load or queued.max() >= 0
             if width - busy > _IDLE_SHARE * width if can_refill else self._padded(busy) < width:
                 return
             self.step(problem, width)

@@ -1,7 +1,6 @@
 """The methods in a comparison: built-in ones, other code, and scores made elsewhere."""
 
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -139,10 +138,10 @@ class BuiltIn(Contender):
         if self.searches:
             _ = problem.clearance  # Measured once for all who search, so it is no method's own cost.
         _wait_for(problem.space.device)
-        started = time.perf_counter()
+        started = problem.journal.clock()
         explanation = explained(problem, self.name, options)
         _wait_for(problem.space.device)
-        return explanation, time.perf_counter() - started
+        return explanation, problem.journal.clock() - started
 
     def describe(self) -> dict[str, Any]:
         drawn = {} if self.background is None else {"background": "drawn from the inputs"}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastrob.study.files import SCRATCH_PREFIX, UnsoundError, write_atomically
-from fastrob.study.manifest import FORMAT, Manifest, differences
+from fastrob.study.manifest import FORMAT, Manifest, differences, parts_of
 from fastrob.study.records import KEEPSAKES, Record
 
 MANIFEST = "run.json"
@@ -100,9 +100,14 @@ class RunFolder:
             self._file(rows).parent.mkdir(exist_ok=True)
             write_atomically(self._file(rows), record.to_bytes())
 
+    def checkpoint(self, rows: range) -> Path:
+        return self.path / f"{SCRATCH_PREFIX}{self._file(rows).stem}.checkpoint"
+
     def finish(self, manifest: Manifest) -> None:
         with self._locked(manifest):
             self._write_manifest(manifest | {"finished": True})
+        for rows in parts_of(manifest):
+            self.checkpoint(rows).unlink(missing_ok=True)
 
     @contextmanager
     def _locked(self, manifest: Manifest) -> Iterator[Manifest | None]:

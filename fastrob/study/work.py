@@ -8,8 +8,8 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from fastrob.explainers import Explanation
 from fastrob.progress import progress
 from fastrob.solver import Search
 from fastrob.solver.choice import replaces_words
+from fastrob.study.checkpoint import checkpoints
 from fastrob.study.controls import is_smooth
 from fastrob.study.folder import RunFolder
 from fastrob.study.gallery import panels
@@ -62,13 +63,23 @@ class Worker:
         run, inputs = self.manifest["id"], self.runner.digests[part.index]
         stored = None if self.folder is None else self.folder.read(run, part.rows, inputs)
         record = stored or Record(run, inputs, self.outputs[part.index], _array(part.problem.goal.label))
-        sheet = _Sheet(self, part.rows, record, replaces=self.study.drop_stale(part, record))
+        sheet = _Sheet(self, part, record, replaces=self.study.drop_stale(part, record))
         rankings, together = list(self.study.rankings), self._together(part)
-        with progress(len(rankings), "compare", "method") as advance, sheet.saved_at_the_end():
+        with (
+            progress(len(rankings), "compare", "method") as advance,
+            self._checkpoints(part),
+            sheet.saved_at_the_end(),
+        ):
             for group in (rankings[start : start + together] for start in range(0, len(rankings), together)):
                 self._complete(part, group, sheet)
                 advance(len(group))
         return Done(record if self.folder is None else None, sheet.judged, sheet.changed)
+
+    def _checkpoints(self, part: Part) -> AbstractContextManager[None]:
+        if self.folder is None:
+            return nullcontext()
+        work = digest(self.manifest["id"], self.runner.digests[part.index], part.problem.seed)
+        return checkpoints(part.problem, self.folder.checkpoint(part.rows), self.outputs[part.index], work)
 
     def _together(self, part: Part) -> int:
         """How many rankings are judged in one step: enough to fill the passes, and few enough to lose."""
@@ -115,8 +126,11 @@ class Worker:
         return maps
 
     def _explain(self, part: Part, ranking: Ranking) -> tuple[Explanation, float]:
-        with blaming(ranking[0]):
-            return self.study.contenders[ranking[0]].explain(part, ranking[1])
+        contender, journal = self.study.contenders[ranking[0]], part.problem.journal
+        # Only a method with a recipe is known to do the same again. Its scores last, for runs that keep none.
+        name = digest(recipe := contender.recipe(part), ranking[1], self.runner.digests[part.index])
+        with blaming(ranking[0]), journal.chapter(name, lasting=True) if recipe else nullcontext():
+            return contender.explain(part, ranking[1])
 
     def _control(self, part: Part, ranking: Ranking, scores: Tensor) -> Tensor | None:
         """For smooth maps, those of other inputs: from this part, or else the last of the part before."""
@@ -129,26 +143,28 @@ class Worker:
         index = abs(part.index - 1)
         if latest is None or latest[0] != index:
             with self.runner.at(index) as other:
-                latest = index, self._explain(other, ranking)[0].scores[-1:]
+                borrower = replace(other, problem=replace(other.problem, journal=part.problem.journal))
+                latest = index, self._explain(borrower, ranking)[0].scores[-1:]
         return latest[1] if latest[1].shape == scores.shape else None
 
     def _judged(self, part: Part, criterion: str, asked: dict[Ranking, _Maps]) -> dict[Ranking, Judged]:
         problem, judge = part.problem, self.study.judge_of(part)
         searches, solver = criterion in ROBUSTNESS_CRITERIA, judge.solver or Search()
         if searches and isinstance(solver, Search):
-            nearest_flips(problem, solver)  # It serves all rankings, so its gradients are charged to none.
+            with problem.journal.chapter(digest("nearest", solver), lasting=True):
+                nearest_flips(problem, solver)  # It serves all rankings, so none is charged its gradients.
         controls = {ranking: maps.control for ranking, maps in asked.items() if maps.control is not None}
         scores = [one.flatten(1) for one in (*(maps.scores for maps in asked.values()), *controls.values())]
-        curves = judge.curves(
-            problem, scores, criterion, witnesses="witnesses" in self.study.keep, apart=True
-        )
+        recipe, witnesses = self.study.recipe(part, criterion), "witnesses" in self.study.keep
+        with problem.journal.chapter(digest(criterion, recipe, scores)):
+            curves = judge.curves(problem, scores, criterion, witnesses=witnesses, apart=True)
         controlled = dict(zip(controls, curves[len(asked) :], strict=True))
         point_cap = torch.full_like(curves[0].values, math.inf)
         if searches:
             point_cap = largest_norms(problem, mask_sizes(problem, curves[0].counts, criterion))
         return {
             ranking: Judged(
-                recipe=self.study.recipe(part, criterion),
+                recipe=recipe,
                 values=_array(curve.values),
                 capped=_array(curve.capped),
                 point_cap=_array(point_cap),
@@ -165,7 +181,7 @@ class _Sheet:
     """A record being filled in. It is saved every few seconds, and when the work ends for any reason."""
 
     worker: Worker
-    rows: range
+    part: Part
     record: Record
     replaces: bool  # whether stored results have been dropped from it
     judged: Counter[str] = field(default_factory=Counter)
@@ -188,7 +204,8 @@ class _Sheet:
     def _save(self) -> None:
         if self.unsaved and (folder := self.worker.folder) is not None:
             self.unsaved = False
-            folder.write(self.worker.manifest, self.rows, self.record, replaces=self.replaces)
+            folder.write(self.worker.manifest, self.part.rows, self.record, replaces=self.replaces)
+            self.part.problem.journal.postpone()
         self.saved_at = time.monotonic()
 
 

@@ -1,6 +1,7 @@
 """Anchors (Ribeiro et al., 2018): features that hold the prediction while the others are replaced."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -80,11 +81,15 @@ def _trials(
     """For inputs (k,) with their `chosen` features and each of `kept` (S, F): whether the prediction holds,
     as 0 or 1, and its probability. Both are (k, S). With a contrast it need only hold against that class."""
     samples = len(kept)
-    holds, probability = problem.space.x.new_empty(2, len(inputs) * samples)
-    for rows in torch.arange(len(holds), device=holds.device).split(problem.model.chunk):
+
+    def tried(rows: Tensor) -> tuple[Tensor, Tensor]:
         source, sample = inputs[rows // samples], rows % samples
         points = mixed(problem, chosen[source] | kept[sample], replacements(source, sample), source)
         logits = problem.logits(points, source)
-        holds[rows] = (problem.goal.leads(logits, source).amin(1) > 0).to(holds)
-        probability[rows] = problem.goal.log_odds(logits, source).sigmoid()
+        holds = problem.goal.leads(logits, source).amin(1) > 0
+        return holds.to(logits), problem.goal.log_odds(logits, source).sigmoid()
+
+    holds, probability = problem.space.x.new_empty(2, len(inputs) * samples)
+    for rows in torch.arange(len(holds), device=holds.device).split(problem.model.chunk):
+        holds[rows], probability[rows] = problem.journal.once(partial(tried, rows))
     return holds.view(-1, samples), probability.view(-1, samples)

@@ -71,5 +71,5 @@ def _play(
     turns = (torch.arange(space.features + 1, device=space.device) <= last).nonzero()
     for row, turn in (some.T for some in turns.split(problem.model.chunk)):
         points = mixed(problem, keeps(places[row], turn[:, None]), removed[row], source[row])
-        scores[row, turn] = problem.goal.score(problem.logits(points, source[row]), source[row])
+        scores[row, turn] = problem.scores(points, source[row])
     return scores, places, last

@@ -47,8 +47,7 @@ class _Canvas:
         source = space.everyone[self.row].repeat(len(kept))
         shares = space.spread(kept.to(space.x).flatten(1)[:, self.places], source)
         removed = self.reference(source, draw.to(space.device) % self.reference.draws)
-        logits = self.problem.logits(removed.lerp(space.x[source], shares), source)
-        scores = self.problem.goal.score(logits, source).cpu().double()
+        scores = self.problem.scores(removed.lerp(space.x[source], shares), source).cpu().double()
         if not scores.isfinite().all():
             raise InputError(self.row, f"makes the model return NaN or infinity at {self.reference.name!r}")
         return scores

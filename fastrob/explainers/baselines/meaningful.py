@@ -51,11 +51,12 @@ def _mean_mask(
         class_loss = functional.softplus(problem.goal.log_odds(logits, source))
         return class_loss + weight * ((shares * portions).sum(1) + _SMOOTHNESS * _variation(mask))
 
-    for step, weight in enumerate(np.geomspace(*_PENALTY, steps).tolist()):
+    def slope(step: int, weight: Tensor) -> tuple[Tensor]:
         removed = reference(source, torch.full_like(source, step % reference.draws))
-        _, gradient = problem.model.differentiate(
-            partial(loss, removed, weight * unit), mask, torch.ones_like(unit)
-        )
+        return problem.model.differentiate(partial(loss, removed, weight), mask, torch.ones_like(weight))[1:]
+
+    for step, weight in enumerate(np.geomspace(*_PENALTY, steps).tolist()):
+        (gradient,) = problem.journal.once(partial(slope, step, weight * unit))
         if step == 0:
             unit = gradient.abs().flatten(1).sum(1)
             unit = unit.where(unit > 0, 1)

@@ -1,6 +1,7 @@
 """What stands for a removed feature in a baseline, and the limits on how often one may be removed."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -87,10 +88,13 @@ def mean_over(problem: Problem, samples: int, term: Callable[[Tensor, Tensor], T
     space, chunk, means = problem.space, problem.model.chunk, []
     with progress(len(space) * samples, "explain", "sample") as advance:
         for owners in space.everyone.split(max(1, chunk // samples)):
-            total = space.x.new_zeros(())
-            for some in torch.arange(samples, device=space.device).split(chunk):
+            piece = problem.journal.piece()
+            done, total = piece.stored or (torch.tensor(0), space.x.new_zeros(()))
+            for start in range(int(done), samples, chunk):
+                some = torch.arange(start, min(start + chunk, samples), device=space.device)
                 terms = term(owners.repeat_interleave(len(some)), some.repeat(len(owners)))
                 total = total + terms.unflatten(0, (len(owners), -1)).sum(1)
+                piece.note(partial(tuple, [torch.tensor(start + chunk), total]))
                 advance(len(terms))
             means.append(total / samples)
     return torch.cat(means)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.functional import normalize, one_hot
 from fastrob.checks import InputError
 from fastrob.model import Batch
 from fastrob.model.space import rows_of
+from fastrob.solver.journal import State
 from fastrob.solver.problem import Problem
 from fastrob.solver.verification import CLEAR_SHARE
 
@@ -85,6 +87,17 @@ class _Answers:
     suggestions: dict[Edit, tuple[Tensor, Tensor]] = field(default_factory=dict)
     strong: dict[tuple[Edit, ...], list[int]] = field(default_factory=dict)
 
+    def snapshot(self) -> State:
+        """The margins, which take most of the passes."""
+        switches = torch.tensor([switch for edit in self.margins for switch in edit], dtype=torch.int32)
+        lengths = torch.tensor([len(edit) for edit in self.margins], dtype=torch.int32)
+        return switches, lengths, torch.tensor(list(self.margins.values()), dtype=torch.float64)
+
+    def restore(self, state: State) -> None:
+        switches = map(tuple, state[0].tolist())
+        edits = (tuple(islice(switches, length)) for length in state[1].tolist())
+        self.margins |= zip(edits, state[2].tolist(), strict=True)
+
 
 class Sentences:
     """Asks the model about edits of one input. A margin is below zero where the flip is safe from noise."""
@@ -101,6 +114,8 @@ class Sentences:
         self.gradients = 0
         if not self._known.margins:
             self._check_text(row)
+            if stored := problem.journal.cache(f"sentences {row}", self._known.snapshot):
+                self._known.restore(stored)
             # The text itself never counts as flipped, however near a tie it is.
             self._known.margins[()] = max(self.margins([()])[()], CLEAR_SHARE * self.clearance)
 
@@ -113,6 +128,7 @@ class Sentences:
             margins = self._problem.goal.decisive(self._logits(some), self._source.expand(len(some)))[0]
             margins = margins.double() + CLEAR_SHARE * self.clearance
             known.update(zip(some, margins.nan_to_num(math.inf, math.inf).tolist(), strict=True))
+            self._problem.journal.save_if_due()
         return {edit: known[edit] for edit in wanted}
 
     def suggestions(self, edit: Edit, place: int, count: int) -> list[tuple[float, int]]:

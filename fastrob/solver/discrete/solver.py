@@ -4,7 +4,8 @@ The search runs in stages, each wider than the last. Effort only says how many, 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -46,18 +47,18 @@ class DiscreteSolver(ContinuousSolver):
             raise ValueError(
                 "BisectionPGD needs a gradient in every column, which this model lacks; use Search"
             )
-        stages = _stages(settings)
         moves = len(lattice.move_column) + 20 * len(lattice.unit) + len(lattice.landmark_value) // 8
         row_size = min(_RIVALS, problem.rivals.shape[1]) * (3 * len(lattice.place) + moves)
         block = min(_MOST_BLOCK, max(1, 2 * BLOCK_ELEMENTS // row_size))
-        for ids in torch.arange(len(jobs), device=space.device).split(block)[: len(jobs)]:
+
+        def solved(ids: Tensor) -> Iterable[Tensor]:
             known = Incumbents(problem, lattice, jobs.source[ids], jobs.masks(ids))
             asked = (known.free.any(1) & (problem.goal.label[known.source] >= 0)).nonzero()[:, 0]
             if starts is not None and starts.delta is not None:
                 points = space.x[known.source[asked]] + starts.delta(ids[asked]) * space.scale
                 _begin_at(known, asked, points, _scaled(settings, 1))
             asked = asked if jobs.effort is None else asked[jobs.effort[ids[asked]] > 0]
-            for stage, share in enumerate(stages):
+            for stage, share in enumerate(_stages(settings)):
                 asked = exhaust(known, asked) if stage else asked
                 # A wide stage takes few jobs at a time.
                 for some in asked.split(max(1, int(block / (4 * share))))[: len(asked)]:
@@ -65,7 +66,10 @@ class DiscreteSolver(ContinuousSolver):
                         _measure(known, some, stage, share)
                     else:
                         _follow_gradients(known, some, stage, share, _scaled(settings, share))
-            yield verified(problem, _candidates(known, ids))
+            return vars(verified(problem, _candidates(known, ids))).values()
+
+        for ids in torch.arange(len(jobs), device=space.device).split(block)[: len(jobs)]:
+            yield Solved(*problem.journal.once(partial(solved, ids)))
 
 
 def _stages(settings: SolverSettings) -> list[float]:
