@@ -93,7 +93,7 @@ py::dtype row_dtype() {
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-  PYBIND11_NUMPY_DTYPE(Descent, steps, rate_first, rate_last, momentum, window, growth);
+  PYBIND11_NUMPY_DTYPE(Descent, steps, rate_first, rate_last, momentum, window, growth, density);
   PYBIND11_NUMPY_DTYPE(Policy, descents, round, worthwhile, noise, widest, slack, patience, hopeless, caution, inertia,
                        jitter, trust, floor, ceiling, stride, first_stride, radius, tolerance);
   py::native_enum<Method>(module, "Method", "enum.IntEnum")

@@ -70,7 +70,7 @@ FASTROB_FN Survey<T> survey(Lane<T, Team>& lane, const T* gradient, bool scaled,
 // The next perturbation as a function of `push`, element by element, with its derivative.
 template <int P, class T>
 struct Path {
-  T keep;    // L2: the share of the perturbation kept. L-infinity: the same, over the radius
+  T keep;    // L1 and L2: the share of the perturbation kept. L-infinity: the same, over the radius
   T stride;  // L1: the soft threshold. L-infinity: the step on the unit cube, per unit of gradient
   T soften;  // L-infinity: one over the gradient at which that step levels off
 
@@ -82,7 +82,7 @@ struct Path {
       free = base * keep - slope * push;
       speed = -slope;
     } else if constexpr (P == kL1) {
-      const V pushed = base - slope * push;
+      const V pushed = base * keep - slope * push;
       free = pushed - clip(pushed, zero - stride, zero + stride);
       speed = free != 0 ? -slope : zero;
     } else {
@@ -131,7 +131,7 @@ FASTROB_FN Reach<T> find_push(Lane<T, Team>& lane, Path<P, T> path, T wanted, T 
 // Moves the lane from a point with this `margin` towards the margin `aim`, and not beyond `ceiling` in norm.
 // A `rate` of 1 or more solves the linearised problem exactly.
 template <int P, class T, class Team>
-FASTROB_FN void move(Lane<T, Team>& lane, const Survey<T>& here, T margin, T aim, T rate, T ceiling) {
+FASTROB_FN void move(Lane<T, Team>& lane, const Survey<T>& here, T margin, T aim, T rate, T density, T ceiling) {
   const Policy& policy = *lane.launch.policy;
   auto& row = lane.row;
   const bool exact = rate >= 1, at_origin = here.norm == 0;
@@ -149,8 +149,12 @@ FASTROB_FN void move(Lane<T, Team>& lane, const Survey<T>& here, T margin, T aim
     path.keep = exact ? 0 : 1 - rate;
     guess = greater(wanted - path.keep * here.fall, T(0)) / steepness / steepness;
   } else if constexpr (P == kL1) {
-    // A threshold of 500 elements leaves at most 0.1 % to the start, and still resolves in a float.
-    path.stride = (at_origin ? lesser(distance, row.span) : here.squares / here.norm) * (exact ? 500 : stride);
+    const T element = at_origin ? lesser(distance, row.span) : here.squares / here.norm;
+    // The optimum may gather the whole norm in one element. A threshold of 500 such elements leaves at most 0.1 %
+    // to the start, and still resolves in a float.
+    const T gathered = greater(element, lane.is(kUnbounded) ? here.norm : lesser(here.norm, row.span));
+    path.stride = exact ? 500 * gathered : element * stride * (1 - density);
+    path.keep = 1 - rate * density;
     guess = path.stride * (row.push > 0 && !at_origin ? row.push : 1 / steepness);
   } else {
     path.keep = exact || at_origin ? 0 : (1 + kDrift * rate) / here.norm;

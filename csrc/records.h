@@ -36,6 +36,7 @@ struct Descent {
   float momentum;  // of the running mean of the gradient
   float window;    // blends the margins this near the least, as a share of it; 0 keeps to one rival
   float growth;    // the steps grow with this power of the rounds spent
+  float density;   // L1: the share of the first shrink that is L2's, which spreads the perturbation; none by halfway
 };
 
 // The constants of a search. fastrob/solver/policy.py describes them, and gives their values.

@@ -259,8 +259,9 @@ struct Search {
     // Curvature makes a move fall short, so it aims past the boundary by what the last ones missed.
     T beyond = here.linear ? 0 : progress * clip(row.miss, T(0), greater(here.fall, T(0)) / 10);
     if (row.kind == kFinish) beyond = magnitude(margin) * T(row.step) / 3;
+    const T density = here.linear ? 0 : now.density * greater(1 - 2 * progress, 0.f);
     const T ceiling = here.linear ? huge<T>() : bound() * policy().ceiling;
-    move<P>(lane, here, margin, -T(1.5) * row.clearance - beyond, rate, ceiling);
+    move<P>(lane, here, margin, -T(1.5) * row.clearance - beyond, rate, density, ceiling);
   }
 
   // With no slope to go by, a flipped point draws back.

@@ -56,7 +56,8 @@ def _diagnose(device: torch.device) -> Diagnosis:
 def _first_move(weights: torch.Tensor, mask: torch.Tensor, margin: float) -> float:
     policy = np.zeros((), POLICY)
     # A rate of 1 solves the linearised problem exactly.
-    policy["descents"], policy["ceiling"] = (4, 1, 1, 0, 0, 0), 1
+    policy["descents"]["rate_first"] = policy["descents"]["rate_last"] = 1
+    policy["descents"]["steps"], policy["ceiling"] = 4, 1
     x = torch.zeros_like(weights)[None]
     work = Workspace(
         x=x,

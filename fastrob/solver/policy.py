@@ -25,6 +25,7 @@ class Descent:
     momentum: float = 0.0
     window: float = 0.0
     growth: float = 0.0
+    density: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -87,12 +88,19 @@ FITTED = {
 _SMALL_INPUT, _SIZE_POWER = 1000, 0.3
 # Where every margin must fall, several tie at the optimum. Their blend settles only in a long, quiet descent.
 _SETTLING = Descent(40, 0.45, 0.015, growth=0.7)
+# In L1 a photo has so many pixels to choose among that one slow descent from a dense start beats restarts.
+_THINNING = Descent(76, 0.9, 0.05, 0.45, window=1.2, density=0.55)
 
 
 def search_policy(problem: Problem, effort: float) -> Policy:
     policy = FITTED[problem.norm]
     if problem.goal.needs_all:
         policy = replace(policy, given=replace(_SETTLING, steps=24), refine=_SETTLING)
+    elif problem.norm == 1 and problem.large_image:
+        length = _THINNING.steps
+        return replace(
+            policy, first=_THINNING, inertia=0.5, jitter=0, round=length, budget=math.ceil(effort * length)
+        )
     steps = round(policy.first.steps * max(1, problem.space.x.shape[1] / _SMALL_INPUT) ** _SIZE_POWER)
     length = policy.round + steps - policy.first.steps
     return replace(

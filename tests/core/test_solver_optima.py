@@ -134,6 +134,15 @@ def test_large_images_are_solved_too(device, classes, within):
     assert_near(found.epsilon, distances.nan_to_num(math.inf).amin(1).tolist(), within)
 
 
+def test_a_large_image_is_solved_in_l1_by_its_steepest_element(device):
+    model = torch.nn.Sequential(torch.nn.Flatten(), linear(3 * 84 * 84, 4)).to(device)
+    x = torch.rand(2, 3, 84, 84, generator=seeded(0)).to(device)
+    (top, label), weight = model(x).detach().double().max(1, keepdim=True), model[1].weight.detach().double()
+    distances = (top - model(x).detach()) / (weight[label] - weight).abs().amax(2)
+    found = fr.robustness(fr.Classifier(model, bounds=None), x, norm=1)
+    assert_near(found.epsilon, distances.nan_to_num(math.inf, math.inf).amin(1).tolist(), 2e-3)
+
+
 def test_a_rival_from_far_behind_is_found_on_a_large_image(device):
     model = torch.nn.Sequential(torch.nn.Flatten(), linear(3 * 84 * 84, 40)).to(device)
     weight, x = model[1].weight.data, torch.zeros(1, 3, 84, 84, device=device)
@@ -189,7 +198,8 @@ def test_more_effort_never_gives_a_larger_epsilon(device, norm):
     assert (found[-1] < 0.99 * found[0]).any()
 
 
-def test_a_rough_network_on_a_large_image_is_solved_as_well_as_by_a_long_search(device):
+@pytest.mark.parametrize("norm", [1, 2])
+def test_a_rough_network_on_a_large_image_is_solved_as_well_as_by_a_long_search(device, norm):
     torch.manual_seed(0)
     layers = [torch.nn.Conv2d(3, 8, 8, 8), torch.nn.ReLU(), torch.nn.Conv2d(8, 8, 3), torch.nn.ReLU()]
     model = torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(8 * 9 * 9, 50)).to(device)
@@ -197,5 +207,5 @@ def test_a_rough_network_on_a_large_image_is_solved_as_well_as_by_a_long_search(
         fr.Classifier(model, bounds=(0, 1)),
         torch.rand(3, 3, 88, 88, generator=seeded(0)).to(device),
     )
-    found, long = (fr.robustness(classifier, x, solver=fr.Search(effort)) for effort in (1, 6))
+    found, long = (fr.robustness(classifier, x, norm=norm, solver=fr.Search(effort)) for effort in (1, 6))
     assert found.gradients.max() <= 100 and (found.epsilon <= 1.03 * long.epsilon).all()
