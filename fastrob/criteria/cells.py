@@ -8,9 +8,6 @@ from torch import Tensor
 from fastrob.criteria.nearest import Nearest
 from fastrob.solver import Jobs, Problem, Solver, Starts
 
-# A witness is worth handing on once it has gained this share.
-_NEWS = 0.005
-
 
 class Cells:
     """A cell is one ranking of one input at one grid point. The last cells are the inputs with no mask.
@@ -54,9 +51,12 @@ class Cells:
     def improve(
         self, solver: Solver, cells: Tensor, effort: Tensor, salt: Tensor, givers: Tensor | None = None
     ) -> Tensor:
-        """Solves `cells`, from the witnesses of `givers` or afresh. Flags each cell that gained."""
-        ranks, before, space = self._ranks.flatten(0, 1), self.epsilon.clone(), self._problem.space
-        starts = None
+        """Solves `cells`, from the witnesses of `givers` or afresh.
+
+        Returns each cell's least epsilon of this call over its least before, or NaN if it has neither.
+        """
+        ranks, before, space = self._ranks.flatten(0, 1), self.epsilon, self._problem.space
+        starts, found = None, torch.full_like(before, math.inf)
 
         def masks(ids: Tensor) -> Tensor:
             return (ranks[self._curve[cells[ids]]] < self._count[cells[ids], None]) == self._frees_top
@@ -67,13 +67,13 @@ class Cells:
         for solved in solver.solve(Jobs(self._source[cells], masks, salt, effort), starts):
             done = cells[solved.ids]
             self._gradients.index_add_(0, done, solved.gradients)
-            self.epsilon.scatter_reduce_(0, done, solved.epsilon, "amin")
+            self.epsilon = before.minimum(found.scatter_reduce_(0, done, solved.epsilon, "amin"))
             # A cell can finish twice in one batch; of equally good answers the last is kept, whole.
             best = (solved.epsilon == self.epsilon[done]).nonzero()[:, 0]
             winner = torch.full_like(self._rival, -1).scatter_reduce_(0, done[best], best, "amax")
             rows = winner[winner >= 0]
             self.witness[done[rows]], self._rival[done[rows]] = solved.witness[rows], solved.rival[rows]
-        return self.epsilon < before * (1 - _NEWS)
+        return found / before
 
     def gradients(self) -> Tensor:
         """(M, B)"""

@@ -21,6 +21,10 @@ _BLOCK_ELEMENTS = 2**25
 _WAVES, _FIRST_WAVE_STRIDE = 2, 3
 # A cell's effort is this multiple of this power of its curve's hardness, within these limits.
 _EFFORT, _POWER, _LEAST_EFFORT, _MOST_EFFORT = 0.07, 5.5, 1 / 3, 12
+# A witness is handed on once it has gained this share, and an easy curve is searched on while it gains that.
+_NEWS, _WORTHWHILE = 0.005, 0.02
+# A fresh search that ends within this share of a walked witness has found the same optimum.
+_SAME = 0.01
 # In each wave, the widest mask that has not flipped gets this many searches side by side.
 _RETRIES = 3
 # Among this few features, a mask with one more is a new problem, and every cell is searched afresh.
@@ -79,25 +83,27 @@ class _Walk:
         self._givers, self._takers = torch.cat([narrower, wider]), torch.cat([wider, narrower])
 
     def search(self, few: Tensor, advance: Callable[[float], object]) -> None:
-        cells, gaining = self._cells, torch.ones_like(few)
+        cells, gaining, in_doubt = self._cells, torch.ones_like(few), torch.ones_like(few)
         widest = cells.grid[cells.distinct & (self._place == self._place[:, -1:])]
         self._walk(self._take(widest, cells.unmasked, retry=False), retry=False)
         for wave in range(_WAVES):
             advance(len(cells.grid) / (_WAVES + 1))
-            effort = self._efforts(wave, few, gaining)
+            effort = self._efforts(wave, few, gaining, in_doubt)
             asked, turn = effort > 0, wave + _WAVES * torch.arange(_RETRIES, device=few.device)
             salt = SALT + _SALT_STEP * (1 + turn + _WAVES * _RETRIES * self._place[..., None])
-            news = cells.improve(
+            ratio = cells.improve(
                 self._solver, cells.grid[..., None].expand_as(asked)[asked], effort[asked], salt[asked]
             )
-            self._walk(news, retry=True)
-            gaining = news[cells.grid].any(1)
+            self._walk(ratio < 1 - _NEWS, retry=True)
+            gaining = (ratio[cells.grid] < 1 - _WORTHWHILE).any(1)
+            in_doubt = (asked.any(2) & ~((ratio[cells.grid] - 1).abs() < _SAME)).any(1)
         advance(len(cells.grid) / (_WAVES + 1))
 
-    def _efforts(self, wave: int, few: Tensor, gaining: Tensor) -> Tensor:
+    def _efforts(self, wave: int, few: Tensor, gaining: Tensor, in_doubt: Tensor) -> Tensor:
         """(curves, G, retries) in whole searches, so that the cells of an easy curve share one between them.
 
-        They get it only while the curve is `gaining` from such searches.
+        They get it only while the curve is `gaining` from such searches. Hardness counts only while a curve
+        is `in_doubt`: until fresh searches have all ended where the walk did.
         """
         cells, epsilon = self._cells, self._cells.epsilon[self._cells.grid]
         # A random mask has a hardness of about 1. A cell that has not flipped counts as the hardest that has.
@@ -105,7 +111,7 @@ class _Walk:
         hardest = hardness.nan_to_num(0, 0).amax(1, keepdim=True).clamp(min=1)
         hardness = hardness.where(hardness.isfinite(), hardest).mean(1, keepdim=True)
         least = (_LEAST_EFFORT * gaining).maximum(few)[:, None]
-        each = (_EFFORT * hardness**_POWER).clamp(max=_MOST_EFFORT).maximum(least)
+        each = (_EFFORT * hardness**_POWER * in_doubt[:, None]).clamp(max=_MOST_EFFORT).maximum(least)
         in_wave = cells.distinct & ((self._place % _FIRST_WAVE_STRIDE == 0) == (wave == 0))
         owed = (each * in_wave).cumsum(1)
         # The first wave rounds up, since the narrowest mask is the least like no mask at all.
@@ -128,4 +134,5 @@ class _Walk:
     def _take(self, takers: Tensor, givers: Tensor, *, retry: bool) -> Tensor:
         """One descent from each giver's witness. With `retry`, a cell with no flip goes on searching."""
         effort = (self._cells.epsilon[takers].isinf() & retry).long()
-        return self._cells.improve(self._solver, takers, effort, torch.full_like(takers, SALT), givers)
+        salt = torch.full_like(takers, SALT)
+        return self._cells.improve(self._solver, takers, effort, salt, givers) < 1 - _NEWS
