@@ -101,7 +101,12 @@ def search_policy(problem: Problem, effort: float) -> Policy:
         return replace(
             policy, first=_THINNING, inertia=0.5, jitter=0, round=length, budget=math.ceil(effort * length)
         )
-    steps = round(policy.first.steps * max(1, problem.space.x.shape[1] / _SMALL_INPUT) ** _SIZE_POWER)
+    slowness = max(1, problem.space.x.shape[1] / _SMALL_INPUT) ** _SIZE_POWER
+    if (
+        problem.norm == 2
+    ):  # Its restarts are the quickest to be given up, before a slow one has shown its worth.
+        policy = replace(policy, slack=policy.slack * slowness, patience=policy.patience * slowness)
+    steps = round(policy.first.steps * slowness)
     length = policy.round + steps - policy.first.steps
     return replace(
         policy, first=replace(policy.first, steps=steps), round=length, budget=math.ceil(effort * length)
