@@ -25,7 +25,7 @@ def main() -> None:
     parser = record.parser(__doc__)
     parser.add_argument("photos", type=Path, help="a folder of photos, of which one is used")
     parser.add_argument("--model", default="timm/resnet18.a1_in1k")
-    parser.add_argument("--seconds", type=float, default=80, help="between kills (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=40, help="between kills (default: %(default)s)")
     args = parser.parse_args()
     photo = imagenet.photos(args.photos)[0]
     with tempfile.TemporaryDirectory() as folder:

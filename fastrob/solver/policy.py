@@ -102,9 +102,8 @@ def search_policy(problem: Problem, effort: float) -> Policy:
             policy, first=_THINNING, inertia=0.5, jitter=0, round=length, budget=math.ceil(effort * length)
         )
     slowness = max(1, problem.space.x.shape[1] / _SMALL_INPUT) ** _SIZE_POWER
-    if (
-        problem.norm == 2
-    ):  # Its restarts are the quickest to be given up, before a slow one has shown its worth.
+    # L2 is the quickest to give up a restart, and would do so before a slow one had shown its worth.
+    if problem.norm == 2:
         policy = replace(policy, slack=policy.slack * slowness, patience=policy.patience * slowness)
     steps = round(policy.first.steps * slowness)
     length = policy.round + steps - policy.first.steps

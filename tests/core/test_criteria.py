@@ -234,3 +234,16 @@ def test_the_judge_spends_most_on_the_ranking_that_blocks_flips_and_matches_a_se
         assert curve.values.sum() <= 1.02 * each.minimum(curve.cap[:, None]).sum()
         spent.append(curve.gradients.float().mean())
     assert spent[0] < 700 and spent[1] > 2 * spent[0]
+
+
+def test_a_hard_curve_with_one_basin_gets_only_the_first_wave():
+    weights = torch.logspace(0, -3, 400, dtype=torch.float64)
+
+    def model(x):
+        return torch.stack([torch.zeros_like(x[:, 0]), (x @ weights - 1).tanh()], 1)
+
+    x = torch.zeros(1, 400, dtype=torch.float64)
+    curve = fr.evaluate(fr.Classifier(model, bounds=None), x, weights[None], "sufficiency")
+    exact = torch.stack([1 / weights[count:].norm() for count in curve.counts[0]])
+    assert torch.allclose(curve.values[0], exact, rtol=3e-3)
+    assert curve.gradients < 900  # Both waves take over 1,500.
