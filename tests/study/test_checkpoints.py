@@ -185,3 +185,14 @@ def test_a_method_is_timed_as_if_it_had_not_been_stopped(tmp_path, fuse, monkeyp
     assert fuse.run(60, *problem, out=tmp_path, **settings) is None
     resumed = fuse.run(np.inf, *problem, out=tmp_path, **settings)
     assert resumed.table()["seconds"].max() == whole.table()["seconds"].max() == 50
+
+
+def test_a_search_on_a_gpu_is_taken_up_too(tmp_path, fuse, gpu, monkeypatch):
+    classifier, x = pictures(lambda: None)  # A replayed graph calls no hook, so the saves are counted.
+    problem = fr.Classifier(classifier.model.to(gpu), bounds=(0, 1)), x.to(gpu)
+    settings, write = only("grad", "sufficiency"), checkpoint.Checkpoint.write
+    monkeypatch.setattr(checkpoint.Checkpoint, "write", lambda *arguments: (write(*arguments), fuse()))
+    whole = fuse.run(np.inf, *problem, out=tmp_path / "whole", **settings)
+    saves = fuse.passes
+    assert fuse.run(saves // 2, *problem, out=tmp_path / "stopped", **settings) is None
+    assert numbers(fuse.run(saves * 2 // 3, *problem, out=tmp_path / "stopped", **settings)) == numbers(whole)
