@@ -1,12 +1,18 @@
 """The best witness so far for every ranking, input and grid point of a block."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cosine_similarity
 
 from fastrob.criteria.nearest import Nearest
-from fastrob.solver import Jobs, Problem, Solver, Starts
+from fastrob.solver import Jobs, Problem, Solved, Solver, Starts
+from fastrob.solver.stretching import stretch
+
+# Keeps the cosine of a perturbation in tiny units from being damped.
+_TINY = 1e-30
 
 
 class Cells:
@@ -15,6 +21,8 @@ class Cells:
     Attributes:
         grid: (curves, G) the cells of each ranking and input, from the narrowest mask to the widest.
         distinct: (curves, G) False where a short input repeats the mask before.
+        place: (curves, G) among the distinct masks.
+        features: (curves, 1) that are ranked.
         share: (curves, G) of the features that are free.
         unmasked: (curves,) the cell of each curve's input with no mask.
     """
@@ -39,8 +47,9 @@ class Cells:
         self.grid = cells.view(-1, points) if frees_top else cells.view(-1, points).flip(1)
         self.unmasked, count = len(cells) + local.repeat(methods), self._count[self.grid]
         self.distinct = count.diff(dim=1, prepend=count[:, :1] - 1) != 0
-        top = count / problem.space.counted[owners].sum(1, keepdim=True).repeat(methods, 1)
-        self.share = top if frees_top else 1 - top
+        self.place = self.distinct.cumsum(1) - 1
+        self.features = problem.space.counted[owners].sum(1, keepdim=True).repeat(methods, 1)
+        self.share = count / self.features if frees_top else 1 - count / self.features
 
     def know(self, nearest: Nearest) -> None:
         """Fills the cells with no mask."""
@@ -55,16 +64,18 @@ class Cells:
 
         Returns each cell's least epsilon of this call over its least before, or NaN if it has neither.
         """
-        ranks, before, space = self._ranks.flatten(0, 1), self.epsilon, self._problem.space
-        starts, found = None, torch.full_like(before, math.inf)
+        jobs = Jobs(self._source[cells], lambda ids: self._masks(cells[ids]), salt, effort)
+        starts = None if givers is None else Starts(self._rival[givers], self._delta(givers).__getitem__)
+        return self._keep(cells, solver.solve(jobs, starts))
 
-        def masks(ids: Tensor) -> Tensor:
-            return (ranks[self._curve[cells[ids]]] < self._count[cells[ids], None]) == self._frees_top
+    def stretch(self, cells: Tensor, givers: Tensor) -> None:
+        """Solves those `cells` whose optimum is plainly that of their wider `givers`, stretched."""
+        solved = stretch(self._problem, self._source[cells], self._delta(givers), self._masks(cells))
+        self._keep(cells, [solved])
 
-        if givers is not None:
-            delta = (self.witness[givers] - space.x[self._source[givers]]) / space.scale
-            starts = Starts(self._rival[givers], delta.__getitem__)
-        for solved in solver.solve(Jobs(self._source[cells], masks, salt, effort), starts):
+    def _keep(self, cells: Tensor, answers: Iterable[Solved]) -> Tensor:
+        before, found = self.epsilon, torch.full_like(self.epsilon, math.inf)
+        for solved in answers:
             done = cells[solved.ids]
             self._gradients.index_add_(0, done, solved.gradients)
             self.epsilon = before.minimum(found.scatter_reduce_(0, done, solved.epsilon, "amin"))
@@ -74,6 +85,19 @@ class Cells:
             rows = winner[winner >= 0]
             self.witness[done[rows]], self._rival[done[rows]] = solved.witness[rows], solved.rival[rows]
         return found / before
+
+    def likeness(self) -> Tensor:
+        """(curves,) the cosine of the narrowest mask's witness with what it allows of the unmasked one."""
+        narrowest = self.grid[:, 0]
+        allowed = self._problem.space.elements(self._masks(narrowest), self._source[narrowest])
+        return cosine_similarity(self._delta(narrowest), self._delta(self.unmasked) * allowed, eps=_TINY)
+
+    def _masks(self, cells: Tensor) -> Tensor:
+        return (self._ranks.flatten(0, 1)[self._curve[cells]] < self._count[cells, None]) == self._frees_top
+
+    def _delta(self, cells: Tensor) -> Tensor:
+        space = self._problem.space
+        return (self.witness[cells] - space.x[self._source[cells]]) / space.scale
 
     def gradients(self) -> Tensor:
         """(M, B)"""

@@ -28,7 +28,7 @@ class ContinuousSolver:
         starts = starts if policy.radius else scanning(problem, jobs, starts)
         for found in _in_full_passes(search(problem, jobs, starts, policy), problem.model):
             source = jobs.source[found.ids]
-            points = partial(_stretched, problem.space, found.witness, source)
+            points = partial(stretched, problem.space, found.witness, source)
             yield verified(problem, Candidates(found.ids, source, found.status, found.gradients, points))
 
     def prices(
@@ -49,7 +49,8 @@ def _in_full_passes(finished: Iterable[Found], model: Model) -> Iterator[Found]:
         yield Found.joined(waiting)
 
 
-def _stretched(space: Space, witness: Tensor, source: Tensor, rows: Tensor, share: float) -> Tensor:
+def stretched(space: Space, witness: Tensor, source: Tensor, rows: Tensor, share: float) -> Tensor:
+    """Some `rows` of `witness`, further from their inputs by a `share`."""
     points, source = witness[rows], source[rows]
     if share == 0:
         return points

@@ -1,7 +1,7 @@
 """Checks every witness on a fresh pass, and on what the caller's own model really returns."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -28,11 +28,11 @@ class Candidates:
     points: Callable[[Tensor, float], Tensor]  # some of the k, with their change stretched by a share
 
 
-def verified(problem: Problem, found: Candidates) -> Solved:
+def verified(problem: Problem, found: Candidates, stretches: Sequence[float] = _STRETCHES) -> Solved:
     space, source, status = problem.space, found.source, found.status.clone()
     witness, reached, rival = space.x[source], problem.goal.unflipped(source), torch.full_like(source, -1)
     rows = (status == Status.UNVERIFIED).nonzero()[:, 0]
-    for stretch in _STRETCHES:
+    for stretch in stretches:
         if len(rows) == 0:
             break
         points = found.points(rows, stretch).to(space.dtype).to(witness.dtype)

@@ -247,3 +247,55 @@ def test_a_hard_curve_with_one_basin_gets_only_the_first_wave():
     exact = torch.stack([1 / weights[count:].norm() for count in curve.counts[0]])
     assert torch.allclose(curve.values[0], exact, rtol=3e-3)
     assert curve.gradients < 900  # Both waves take over 1,500.
+
+
+def photo_sized(scores):
+    """A classifier of one unbounded input that counts as a large image, from `scores` of its flat rows."""
+    x = torch.zeros(1, 3, 96, 96, dtype=torch.float64)
+    return fr.Classifier(lambda x: scores(x.flatten(1)), bounds=None), x
+
+
+def exact_norms(weights, scores, curve):
+    order = scores.argsort(descending=True)
+    tops = [(order[:count], order[count:])[curve.criterion == "sufficiency"] for count in curve.counts[0]]
+    return torch.stack([1 / weights[..., free].norm(dim=-1).max() for free in tops])
+
+
+@pytest.mark.parametrize("criterion", ["necessity", "sufficiency"])
+def test_a_photo_with_a_flat_boundary_is_judged_exactly_with_hardly_a_gradient_beyond_its_nearest_flip(
+    criterion,
+):
+    weights = torch.randn(3 * 96 * 96, generator=seeded(0), dtype=torch.float64)
+    classifier, x = photo_sized(lambda x: torch.stack([0 * x[:, 0], (x @ weights - 1).tanh()], 1))
+    curve = fr.evaluate(classifier, x, weights.abs().view_as(x), criterion, witnesses=True)
+    assert torch.allclose(curve.values[0], exact_norms(weights, weights.abs(), curve), rtol=3e-3)
+    assert (classifier.model(curve.witnesses[0]).argmax(1) == 1).all()
+    nearest = fr.robustness(classifier, x, solver=fr.Search(3)).gradients
+    assert curve.gradients < nearest + 60  # A descent for every mask takes 117.
+
+
+@pytest.mark.parametrize("curved", [False, True])
+def test_a_ranking_that_blocks_only_the_nearest_class_of_a_photo_is_not_flattered(curved):
+    weights = torch.randn(5, 3 * 96 * 96, generator=seeded(1), dtype=torch.float64)
+    weights[0] *= 1.2
+
+    def scores(x):
+        rivals = x @ weights.T - 1
+        return torch.cat([0 * x[:, :1], rivals.tanh() if curved else rivals], 1)
+
+    classifier, x = photo_sized(scores)
+    curve = fr.evaluate(classifier, x, weights[0].abs().view_as(x), "sufficiency")
+    assert torch.allclose(curve.values[0], exact_norms(weights, weights[0].abs(), curve), rtol=0.02)
+
+
+@pytest.mark.parametrize("bend", [-0.1, 0.1])
+def test_a_photo_whose_boundary_curves_is_not_left_at_a_stretched_optimum(bend):
+    """The boundary is w.x + bend |x|^2 = 1, so the optimum lies along the free part of w."""
+    weights = torch.randn(3 * 96 * 96, generator=seeded(2), dtype=torch.float64)
+    weights *= 2 / weights.norm()
+    classifier, x = photo_sized(
+        lambda x: torch.stack([0 * x[:, 0], x @ weights + bend * x.square().sum(1) - 1], 1)
+    )
+    curve = fr.evaluate(classifier, x, weights.abs().view_as(x), "necessity")
+    slope = 1 / exact_norms(weights, weights.abs(), curve)
+    assert torch.allclose(curve.values[0], 2 / (slope + (slope**2 + 4 * bend).sqrt()), rtol=6e-3)
