@@ -133,19 +133,17 @@ def _follow_gradients(
     known: Incumbents, jobs: Tensor, stage: int, share: float, settings: SolverSettings
 ) -> None:
     """One stage with gradients. The first trusts its linearisation until that has misled it."""
-    width, solved = math.ceil(_WIDTH * share), math.ceil(_SOLVED * share)
-    complete(known, jobs, known.origin[jobs], settings)
-    doubted = jobs
+    doubted, unmoved, width = jobs, jobs, share
     if stage == 0:
-        misled = _try_coarse_moves(known, jobs, Beam(known, width, wary=False), solved, share, settings)
-        doubted, width, solved = (
-            torch.cat([misled, jobs[known.least[jobs].isinf()]]).unique(),
-            2 * width,
-            2 * solved,
-        )
+        owners, rows, hopes = _coarse_moves(known, jobs, share, share, wary=False)
+        complete(known, torch.cat([jobs, owners]), torch.cat([known.origin[jobs], rows]), settings)
+        misled = (known.least[jobs] > _DISAPPOINTING * hopes[jobs]) | known.least[jobs].isinf()
+        doubted, unmoved, width = jobs[misled], jobs[:0], 2 * share
     gained = known.offer(*_random_flips(known, doubted, stage, share, 1))
-    complete(known, gained, known.best[gained], settings)
-    _try_coarse_moves(known, doubted, Beam(known, width, wary=True), solved, share, settings)
+    starts = [known.origin[unmoved], known.best[gained]]
+    owners, rows, _ = _coarse_moves(known, doubted, share, width, wary=True)
+    # In one batch, since a small model takes as long for one row as for hundreds.
+    complete(known, torch.cat([unmoved, gained, owners]), torch.cat([*starts, rows]), settings)
     if stage and (failed := jobs[known.least[jobs].isinf()]).numel():
         _measure(known, failed, stage, share)
     polish(known, jobs)
@@ -157,18 +155,19 @@ def _lanes(known: Incumbents, jobs: Tensor, share: float) -> tuple[Tensor, Tenso
     return jobs[:, None].expand_as(against)[against >= 0], against[against >= 0]
 
 
-def _try_coarse_moves(
-    known: Incumbents, jobs: Tensor, beam: Beam, solved: int, share: float, settings: SolverSettings
-) -> Tensor:
-    """Returns the jobs that did not flip as cheaply as the beam expected, or at all."""
+def _coarse_moves(
+    known: Incumbents, jobs: Tensor, share: float, width: float, *, wary: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The jobs and rows that a beam finds worth completing, and the norm that it expects of every job."""
     jobs, against = _lanes(known, jobs[known.free[jobs][:, known.lattice.move_column].any(1)], share)
+    expected = torch.full_like(known.least, math.inf)
     if len(jobs) == 0:
-        return jobs
-    pool, hopes = beam.search(jobs, against, solved)
+        return jobs, known.origin[jobs], expected
+    beam = Beam(known, math.ceil(_WIDTH * width), wary=wary)
+    pool, hopes = beam.search(jobs, against, math.ceil(_SOLVED * width))
     # Where nothing is expected to flip, the rows that come nearest are tried all the same.
     worth = hopes < DOUBT * known.least[jobs, None].minimum(hopes[:, :1])
-    complete(known, jobs[worth.nonzero()[:, 0]], pool[worth], settings)
-    return jobs[known.least[jobs] > _DISAPPOINTING * hopes[:, 0]].unique()
+    return jobs[worth.nonzero()[:, 0]], pool[worth], expected.scatter_reduce_(0, jobs, hopes[:, 0], "amin")
 
 
 def _candidates(known: Incumbents, ids: Tensor) -> Candidates:
