@@ -68,6 +68,11 @@ class Cells:
         starts = None if givers is None else Starts(self._rival[givers], self._delta(givers).__getitem__)
         return self._keep(cells, solver.solve(jobs, starts))
 
+    def search_each(self, solver: Solver) -> None:
+        """Gives every mask one plain search."""
+        each = self.grid[self.distinct]
+        self.improve(solver, each, torch.ones_like(each), torch.zeros_like(each))
+
     def stretch(self, cells: Tensor, givers: Tensor) -> None:
         """Solves those `cells` whose optimum is plainly that of their wider `givers`, stretched."""
         solved = stretch(self._problem, self._source[cells], self._delta(givers), self._masks(cells))

@@ -90,6 +90,26 @@ def test_witnesses_are_real_rows_near_the_brute_force_optimum(norm, classes, con
     assert min(ratios) > 1 - 1e-9 and np.mean(ratios) < 1.01
 
 
+@pytest.mark.parametrize("criterion", ["necessity", "sufficiency"])
+def test_a_curve_is_near_the_brute_force_optimum_of_each_mask(criterion, device):
+    train = loans()
+    encoder = encoder_of(train)
+    network = network_for(inputs(encoder, train), 3)
+    every = pd.DataFrame(itertools.product(*(train[name].unique() for name in train)), columns=train.columns)
+    labels, own = (network(inputs(encoder, frame)).argmax(1).numpy() for frame in (every, train))
+    ranks, counts = np.random.default_rng(1).random((12, 5)).argsort(1), [1, 2, 3, 4]
+    best = np.empty((12, 4))
+    for (at, row), (point, count) in itertools.product(train[:12].iterrows(), enumerate(counts)):
+        held = train.columns[(ranks[at] < count) != (criterion == "necessity")]
+        allowed = (labels != own[at]) & (every[held] == row[held]).all(axis=1)
+        best[at, point] = costs(train, row, every[allowed], 2).min(initial=math.inf)
+    classifier = fr.tabular_classifier(network.to(device), train, encoder)
+    curve = fr.evaluate(classifier, train[:12], -ranks, criterion, fractions=np.divide(counts, 5))
+    assert (curve.capped.cpu().numpy() == np.isinf(best)).all()
+    ratios = (curve.values.cpu().numpy() / best)[np.isfinite(best)]
+    assert ratios.min() > 1 - 1e-6 and ratios.mean() < 1.005
+
+
 @pytest.mark.parametrize("norm", [1, 2])
 def test_more_effort_never_gives_a_larger_epsilon(norm):
     train = loans().assign(rate=np.random.default_rng(1).normal(size=200))

@@ -120,6 +120,17 @@ class Incumbents:
         other.best, other.least = other.origin.clone(), torch.full_like(other.least, math.inf)
         return other
 
+    def once(self, jobs: Tensor, search: Callable[[], None]) -> None:
+        """Runs a `search` of these jobs, unless the journal has what it found."""
+        fields = self.best, self.rival, self.least, self.gradients
+
+        def found() -> list[Tensor]:
+            search()
+            return [field[jobs] for field in fields]
+
+        for field, values in zip(fields, self.problem.journal.once(found), strict=True):
+            field[jobs] = values
+
     def points(self, jobs: Tensor, values: Tensor) -> Tensor:
         lattice = self.lattice
         elements = lattice.first + values.where(lattice.categorical, 0).long()

@@ -50,6 +50,7 @@ class DiscreteSolver(ContinuousSolver):
         moves = len(lattice.move_column) + 20 * len(lattice.unit) + len(lattice.landmark_value) // 8
         row_size = min(_RIVALS, problem.rivals.shape[1]) * (3 * len(lattice.place) + moves)
         block = min(_MOST_BLOCK, max(1, 2 * BLOCK_ELEMENTS // row_size))
+        search = _measure if lattice.blind else partial(_follow_gradients, settings)
 
         def solved(ids: Tensor) -> Iterable[Tensor]:
             known = Incumbents(problem, lattice, jobs.source[ids], jobs.masks(ids))
@@ -62,10 +63,7 @@ class DiscreteSolver(ContinuousSolver):
                 asked = exhaust(known, asked) if stage else asked
                 # A wide stage takes few jobs at a time.
                 for some in asked.split(max(1, int(block / (4 * share))))[: len(asked)]:
-                    if lattice.blind:
-                        _measure(known, some, stage, share)
-                    else:
-                        _follow_gradients(known, some, stage, share, _scaled(settings, share))
+                    known.once(some, partial(search, known, some, stage, share))
             return vars(verified(problem, _candidates(known, ids))).values()
 
         for ids in torch.arange(len(jobs), device=space.device).split(block)[: len(jobs)]:
@@ -130,10 +128,10 @@ def _random_flips(
 
 
 def _follow_gradients(
-    known: Incumbents, jobs: Tensor, stage: int, share: float, settings: SolverSettings
+    settings: SolverSettings, known: Incumbents, jobs: Tensor, stage: int, share: float
 ) -> None:
     """One stage with gradients. The first trusts its linearisation until that has misled it."""
-    doubted, unmoved, width = jobs, jobs, share
+    settings, doubted, unmoved, width = _scaled(settings, share), jobs, jobs, share
     if stage == 0:
         owners, rows, hopes = _coarse_moves(known, jobs, share, share, wary=False)
         complete(known, torch.cat([jobs, owners]), torch.cat([known.origin[jobs], rows]), settings)
