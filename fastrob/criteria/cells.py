@@ -92,10 +92,12 @@ class Cells:
         return found / before
 
     def likeness(self) -> Tensor:
-        """(curves,) the cosine of the narrowest mask's witness with what it allows of the unmasked one."""
-        narrowest = self.grid[:, 0]
-        allowed = self._problem.space.elements(self._masks(narrowest), self._source[narrowest])
-        return cosine_similarity(self._delta(narrowest), self._delta(self.unmasked) * allowed, eps=_TINY)
+        """(curves, G) the cosine of each mask's witness with what it allows of the unmasked one."""
+        unmasked, cosines = self._delta(self.unmasked), []
+        for each in self.grid.T:
+            allowed = self._problem.space.elements(self._masks(each), self._source[each])
+            cosines.append(cosine_similarity(self._delta(each), unmasked * allowed, eps=_TINY))
+        return torch.stack(cosines, 1)
 
     def _masks(self, cells: Tensor) -> Tensor:
         return (self._ranks.flatten(0, 1)[self._curve[cells]] < self._count[cells, None]) == self._frees_top

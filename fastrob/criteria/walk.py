@@ -31,8 +31,8 @@ class Walk:
             advance(len(self._cells.grid))
 
     def _search_in_waves(self, advance: Callable[[float], object]) -> None:
-        cells, waves = self._cells, Waves(self._problem, self._cells)
         self._walk_inwards()
+        cells, waves = self._cells, Waves(self._problem, self._cells)
         for wave in range(WAVES):
             advance(len(cells.grid) / (WAVES + 1))
             effort = waves.efforts(wave)

@@ -26,8 +26,11 @@ _FEW_FEATURES = 100
 
 
 class Waves:
+    """For `cells` that have been walked."""
+
     def __init__(self, problem: Problem, cells: Cells) -> None:
-        self._cells, self._norm, self._few_basins = cells, problem.norm, problem.large_image
+        self._cells, self._norm = cells, problem.norm
+        self._drift = (_STAYED - cells.likeness()) / (_STAYED - _LEFT) if problem.large_image else None
         self._gaining = self._in_doubt = torch.ones_like(cells.distinct[:, :1])
 
     def learn(self, searched: Tensor, ratio: Tensor) -> None:
@@ -51,7 +54,7 @@ class Waves:
         return retried.where(widest_failed[..., None], pad(effort[..., None], (0, RETRIES - 1)))
 
     def _each(self) -> Tensor:
-        """(curves, 1) the effort that each mask is due."""
+        """(curves, 1 or G) the effort that each mask is due."""
         cells = self._cells
         # A random mask has a hardness of about 1. One that has not flipped counts as the hardest that has.
         hardness = cells.epsilon[cells.grid] * cells.share ** (1 - 1 / self._norm)
@@ -59,7 +62,6 @@ class Waves:
         hardest = hardness.nan_to_num(0, 0).amax(1, keepdim=True).clamp(min=1)
         hardness = hardness.where(hardness.isfinite(), hardest).mean(1, keepdim=True)
         due = (_EFFORT * hardness**_POWER * self._in_doubt).clamp(_LEAST_EFFORT * self._gaining)
-        if self._few_basins:
-            drift = (_STAYED - cells.likeness()[:, None]) / (_STAYED - _LEFT)
-            due = due.clamp(max=1) * drift.clamp(0, 1)
+        if self._drift is not None:
+            due = due.clamp(max=1) * self._drift.clamp(0, 1)
         return due.clamp(max=_MOST_EFFORT).maximum(cells.features <= _FEW_FEATURES)
