@@ -18,9 +18,9 @@ from fastrob.study.study import Study
 from fastrob.study.survey import Survey
 
 _LONG_SECONDS = 30.0
-# The judge's gradients for each point of a curve at an effort of 1, and how many times that it spends on a
-# ranking that was made to block flips.
-_GRADIENTS_PER_POINT, _BLOCKING = 50, 4
+# The judge's gradients for each point of a curve at an effort of 1, the same on a photo, and how many times
+# that it spends on a ranking that was made to block flips.
+_GRADIENTS_PER_POINT, _ON_A_PHOTO, _BLOCKING = 50, 25, 4
 _PASSES_PER_WORD = 10  # of a whole curve, where words are replaced
 _MOST_TIMED_ROWS = 64
 _UNITS = ((3600, "hours"), (60, "minutes"))
@@ -80,7 +80,8 @@ def _judging(study: Study, problem: Problem, criterion: str, goal: str | None) -
     effort = getattr(study.judge.solver, "effort", 1)
     if replaces_words(problem):
         return Cost(passes=_PASSES_PER_WORD * effort * problem.space.features)
-    return Cost(points * _GRADIENTS_PER_POINT * (_BLOCKING if blocks else 1) * (1 + effort) / 2)
+    each = _ON_A_PHOTO if problem.large_image else _GRADIENTS_PER_POINT
+    return Cost(points * each * (_BLOCKING if blocks else 1) * (1 + effort) / 2)
 
 
 def _seconds_per_row(problem: Problem) -> tuple[float, float]:
