@@ -19,10 +19,10 @@ class Method:
     optimises: bool = False  # whether its ranking depends on the criterion
     contrastive: bool = True  # whether it takes a contrast
     smooth: bool = False  # whether its maps of images are smooth or coarse
-    imports: tuple[str, ...] = ()  # what it needs of the captum extra
+    by_captum: bool = False
 
 
-_MASKING, _CAPTUM = ("samples", "reference", "window"), ("captum.attr",)
+_MASKING = ("samples", "reference", "window")
 METHODS = {
     "greedy-as": Method(
         "Greedy-AS",
@@ -40,10 +40,10 @@ METHODS = {
     "bbmp": Method("BBMP", baselines.bbmp, ("samples", "reference"), smooth=True),
     "cfx": Method("CFX", baselines.cfx, ("solver",)),
     "anchor": Method("Anchor", baselines.anchor, ("samples", "reference", "background")),
-    "gradcam": Method("Grad-CAM", baselines.gradcam, ("layer",), smooth=True, imports=_CAPTUM),
+    "gradcam": Method("Grad-CAM", baselines.gradcam, ("layer",), smooth=True, by_captum=True),
     "smoothgrad": Method("SmoothGrad", baselines.smoothgrad, ("samples", "pool")),
-    "occlusion": Method("Occlusion", baselines.occlusion, _MASKING, smooth=True, imports=_CAPTUM),
+    "occlusion": Method("Occlusion", baselines.occlusion, _MASKING, smooth=True, by_captum=True),
     "rise": Method("RISE", baselines.rise, _MASKING, smooth=True),
-    "lime": Method("LIME", baselines.lime, _MASKING, smooth=True, imports=(*_CAPTUM, "sklearn.linear_model")),
+    "lime": Method("LIME", baselines.lime, _MASKING, smooth=True),
     "random": Method("Random", baselines.random, contrastive=False),
 }

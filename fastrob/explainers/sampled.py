@@ -10,6 +10,7 @@ from fastrob.checks import generator
 from fastrob.criteria.caps import Caps
 from fastrob.explainers.effects import Effects
 from fastrob.explainers.options import Options
+from fastrob.explainers.regression import coefficients
 from fastrob.solver import Jobs, Problem, Search, solver_for
 from fastrob.solver.choice import replaces_words
 from fastrob.solver.journal import Journal
@@ -179,14 +180,8 @@ class RegressionGains:
         def sets(ids: Tensor) -> Tensor:
             return chosen[owners[ids // count]].scatter(1, features[ids // count], subsets[ids % count])
 
-        worth = self._worth(owners.repeat_interleave(count), sets).view(len(owners), count).double()
-        centred = subsets.double() - weights @ subsets.double()
-        gram = centred.T @ (weights[:, None] * centred)
-        gram.diagonal().add_(_RIDGE)
-        fitted: Tensor = torch.linalg.solve(
-            gram, (((worth - (worth @ weights)[:, None]) * weights) @ centred).T
-        )
-        return fitted.T
+        worth = self._worth(owners.repeat_interleave(count), sets).view(len(owners), count)
+        return coefficients(subsets, worth, weights, _RIDGE)
 
     def _worth(self, source: Tensor, sets: Callable[[Tensor], Tensor]) -> Tensor:
         """Minus a set's epsilon for necessity, and its complement's for sufficiency."""

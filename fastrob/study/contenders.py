@@ -116,8 +116,8 @@ class BuiltIn(Contender):
         return self.options.get("criterion", usual) if METHODS[self.name].optimises else None
 
     def prepared(self, runner: Runner) -> Self:
-        for module in METHODS[self.name].imports:
-            require(module, "captum")
+        if METHODS[self.name].by_captum:
+            require("captum.attr", "captum")
         background = runner.background() if self.name == "eg" and "background" not in self.options else None
         shared = {name: value for name, value in self.options.items() if name not in self.per_input}
         if isinstance(layer := shared.get("layer"), nn.Module):

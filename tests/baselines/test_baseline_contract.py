@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import fastrob as fr
 from fastrob.explainers import METHODS
 
-BY_CAPTUM = ["occlusion", "lime"]
+BY_CAPTUM = ["occlusion"]
 BASELINES = [
     "grad",
     "ig",
@@ -23,6 +23,7 @@ BASELINES = [
     "anchor",
     "smoothgrad",
     "rise",
+    "lime",
     *BY_CAPTUM,
     "random",
 ]

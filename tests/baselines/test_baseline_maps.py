@@ -125,3 +125,23 @@ def test_lime_finds_each_cells_share_of_an_additive_score():
     wanted = functional.avg_pool2d(shares, 4, divisor_override=1)[0]
     found = fr.explain(fr.Classifier(bright_spot, bounds=(0, 1)), X[:1], "lime", window=4).scores[0, 0]
     torch.testing.assert_close(found, wanted.kron(torch.ones(4, 4)), atol=0.005, rtol=0)
+
+
+def test_lime_agrees_with_captums_on_the_same_masks():
+    from captum._utils.models.linear_model import SkLearnRidge
+    from captum.attr import Lime
+
+    seen = []
+
+    def model(x):
+        seen.extend(x)
+        return torch.stack([x.cumprod(1).sum(1) + x[:, 3:].amax(1), -1 + 0 * x[:, 0]], 1)
+
+    def nearness(whole, masked, kept, **_):
+        return torch.exp(-((1 - functional.cosine_similarity(whole, masked)) ** 2) / 0.25**2 / 2)
+
+    x = torch.ones(1, 6)
+    found = fr.explain(fr.Classifier(model, bounds=(0, 1)), x, "lime", samples=200).scores
+    masks = iter(seen[-200:])
+    peer = Lime(model, SkLearnRidge(alpha=1), nearness, lambda whole, **_: next(masks)[None].long())
+    torch.testing.assert_close(found, peer.attribute(x, target=0, n_samples=200), atol=1e-4, rtol=0)

@@ -1,4 +1,4 @@
-"""The score under masks: occlusion (Zeiler and Fergus, 2014) and LIME (Ribeiro et al., 2016) by Captum, and
+"""The score under masks: occlusion (Zeiler and Fergus, 2014) by Captum, LIME (Ribeiro et al., 2016) and
 RISE (Petsiuk et al., 2018). On an image a mask has cells of several pixels; elsewhere a cell is a feature."""
 
 import math
@@ -14,6 +14,7 @@ from fastrob.criteria.maps import is_grid
 from fastrob.criteria.removal import Reference
 from fastrob.explainers.baselines.references import checked_features, own_seed, reference_of, samples_of
 from fastrob.explainers.options import Options
+from fastrob.explainers.regression import coefficients
 from fastrob.extras import require
 from fastrob.progress import progress
 from fastrob.solver import Problem
@@ -93,31 +94,18 @@ def rise(problem: Problem, options: Options) -> Tensor:
 
 def lime(problem: Problem, options: Options) -> Tensor:
     """A ridge regression of the score on the cells that are kept, weighted by nearness to the input."""
-    captum, linear = require("captum.attr", "captum"), require("captum._utils.models.linear_model", "captum")
-    require("sklearn", "captum")
-
-    def nearness(whole: Tensor, masked: Tensor, kept: Tensor, **_: object) -> Tensor:
-        cosine_distance = 1 - kept.double().mean().sqrt()
-        return torch.exp(-((cosine_distance / _KERNEL_WIDTH) ** 2) / 2)
 
     def weights(canvas: _Canvas) -> Tensor:
         samples = samples_of(options, "lime", _MOST_MASKS, _LIME_MASKS_PER_CELL * math.prod(canvas.cells))
-        coins, draws = iter(_coins(canvas, samples).flatten(1).long()), iter(range(samples))
         down, across = (
             torch.arange(size) // step for size, step in zip(canvas.size, canvas.window, strict=True)
         )
-        method = captum.Lime(
-            lambda kept: canvas.score(kept, torch.tensor([next(draws) for _ in kept])),
-            interpretable_model=linear.SkLearnRidge(alpha=_RIDGE),
-            similarity_func=nearness,
-            perturb_func=lambda whole, **_: next(coins)[None],
-        )
-        return method.attribute(
-            torch.ones(1, *canvas.size),
-            feature_mask=(down[:, None] * canvas.cells[1] + across)[None],
-            n_samples=samples,
-            perturbations_per_eval=problem.model.chunk,
-        )
+        coins, cell = _coins(canvas, samples).flatten(1), down[:, None] * canvas.cells[1] + across
+        passes = torch.arange(samples).split(problem.model.chunk)
+        scores = torch.cat([canvas.score(coins[some][:, cell], some) for some in passes])
+        cosine_distance = 1 - coins.double().mean(1).sqrt()
+        nearness = torch.exp(-((cosine_distance / _KERNEL_WIDTH) ** 2) / 2)
+        return coefficients(coins, scores[None], nearness, _RIDGE)[0, cell]
 
     return _each(problem, options, "lime", samples_of(options, "lime", _MOST_MASKS), weights)
 
