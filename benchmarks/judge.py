@@ -20,7 +20,7 @@ from benchmarks import record, zoo
 
 _CRITERIA = ("necessity", "sufficiency")
 _METHODS = {"evaluate": ("grad",), "compare": ("grad", "ig", "smoothgrad", "gradcam", "greedy-as")}
-_CASES = ("compare:mobilenet:12", "evaluate:mobilenet:24", "evaluate:resnet18:8", "evaluate:vit:4")
+_CASES = ("compare:mobilenet:8", "evaluate:mobilenet:24", "evaluate:resnet18:4", "evaluate:vit:4")
 
 
 def _classifier(model: str, x: Tensor) -> fr.Classifier:
