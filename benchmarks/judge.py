@@ -107,24 +107,19 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="of photos")
     parser.add_argument("release", type=Path, help="the folder that the release is installed in")
     parser.add_argument("--cases", nargs="+", default=_CASES, help="each is call:model:photos")
-    arguments, sections = parser.parse_args(), []
+    arguments = parser.parse_args()
+    source = record.provenance(data={arguments.folder: "PHOTOS", arguments.release: "RELEASE"})
     sys.path.insert(0, str(arguments.release))  # Only a new process imports fastrob from there.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as release:
+        legend = (
+            f"Each cell is the mean area over that of fastrob {release.submit(_version).result()}, and in "
+            "brackets the worst photo's. Lower is tighter. Photos have 224 x 224 pixels. Gradients are for "
+            "both criteria, in a call for each, and `compare` adds a random ranking as a sixth method."
+        )
         for call, model, count in (case.split(":") for case in arguments.cases):
-            sections.append(
-                _section(release, call, model, zoo.photos(arguments.folder, "report", int(count)))
-            )
-            print(sections[-1], flush=True)
-        version = release.submit(_version).result()
-    legend = (
-        f"Each cell is the mean area over that of fastrob {version}, and in brackets the worst photo's. "
-        "Lower is tighter. Photos have 224 x 224 pixels. Gradients are for both criteria, in a call for "
-        "each, and `compare` adds a random ranking as a sixth method."
-    )
-    source = record.provenance(data={arguments.folder: "PHOTOS", arguments.release: "RELEASE"})
-    record.report(
-        "judge", "\n\n".join(["# The judge on photos", source, legend, *sections]), arguments.publish
-    )
+            section = _section(release, call, model, zoo.photos(arguments.folder, "report", int(count)))
+            page = "\n\n".join(["# The judge on photos", source, legend, section])
+            record.report(f"judge-{call}-{model}", page, arguments.publish)
 
 
 if __name__ == "__main__":
