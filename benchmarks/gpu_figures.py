@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +17,6 @@ from fastrob.model.flags import exact_cuda
 from fastrob.solver import Jobs, open_problem, solver_for
 from fastrob.solver.graphs import Graphs
 
-Result = TypeVar("Result")
-
 STEP_TARGETS = {"share of copy bandwidth": "at least 0.7", "speed-up over plain torch": "at least 5"}
 MASK_SHARE = 0.3
 DDN_STEPS = 1000
@@ -31,7 +28,7 @@ def say(figure: str, value: float | str, target: str = "") -> None:
     print(figure, f"{value:.4g}" if isinstance(value, float) else value, target, sep="\t", flush=True)
 
 
-def timed(call: Callable[[], Result], device: torch.device) -> tuple[Result, float]:
+def timed[T](call: Callable[[], T], device: torch.device) -> tuple[T, float]:
     wait = torch.get_device_module(device).synchronize
     wait()
     start = time.perf_counter()

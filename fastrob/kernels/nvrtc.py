@@ -54,9 +54,6 @@ class _Stream:
 def launch(kernel: Any, record: npt.NDArray[np.void], grid: Grid, device: int, stream: int) -> None:
     import cupy
 
-    with cupy.cuda.Device(device):
-        # CuPy 14 deprecates the one way that CuPy 13 has.
-        adopt = getattr(cupy.cuda.Stream, "from_external", None)
-        with adopt(_Stream(stream)) if adopt else cupy.cuda.ExternalStream(stream):
-            # CuPy passes a host array of one record by value.
-            kernel((grid.blocks,), (grid.threads,), (record, np.int32(grid.row_blocks)))
+    with cupy.cuda.Device(device), cupy.cuda.Stream.from_external(_Stream(stream)):
+        # CuPy passes a host array of one record by value.
+        kernel((grid.blocks,), (grid.threads,), (record, np.int32(grid.row_blocks)))

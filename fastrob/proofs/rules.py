@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,10 +33,9 @@ class Call:
 
 Rule = Callable[..., Affine | list[Affine]]
 RULES: dict[str, Rule] = {}
-R = TypeVar("R", bound=Rule)
 
 
-def _rule(names: str) -> Callable[[R], R]:
+def _rule[R: Rule](names: str) -> Callable[[R], R]:
     """A star in a name stands for 1d, 2d and 3d."""
 
     def register(rule: R) -> R:

@@ -5,11 +5,9 @@ import os
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import distributed
-
-T = TypeVar("T")
 
 # A rank that finishes early waits for the slowest. One that dies closes its sockets, which ends the wait.
 _PATIENCE = timedelta(days=7)
@@ -20,7 +18,7 @@ class World:
     rank: int = 0
     size: int = 1
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value, by rank. Returns once all have called it."""
         if self.size == 1:
             return [value]

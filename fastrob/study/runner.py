@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +22,6 @@ from fastrob.solver.stepping import Stepper
 from fastrob.study.identity import digest
 from fastrob.study.inputs import Source, open_inputs, unsteady_data
 from fastrob.study.ranks import World
-
-T = TypeVar("T")
 
 # The inputs in a part, by the most elements in one: enough to fill the model's passes.
 _PART_SIZES = ((2**8, 256), (2**12, 64), (2**16, 16), (math.inf, 4))
@@ -122,7 +120,9 @@ class Runner:
 
         self.digests = list(self._map(checked, range(len(self.parts)), "check").values())
 
-    def run(self, work: Callable[[Part], T], name: str, indices: Sequence[int] | None = None) -> dict[int, T]:
+    def run[T](
+        self, work: Callable[[Part], T], name: str, indices: Sequence[int] | None = None
+    ) -> dict[int, T]:
         """Does this process's share of the parts, by default of all. Returns every process's results."""
 
         def steady(part: Part) -> T:
@@ -152,7 +152,7 @@ class Runner:
         with borrowed(self.classifier.model):
             return self.classifier.encode(self.source.take(sorted(rows.tolist())))
 
-    def _map(self, work: Callable[[Part], T], indices: Collection[int], name: str) -> dict[int, T]:
+    def _map[T](self, work: Callable[[Part], T], indices: Collection[int], name: str) -> dict[int, T]:
         results, stepper = {}, None
         with progress(len(indices), name, "part", alone=False) as advance:
             for index, load in enumerate(self.source.parts(self.parts) if indices else ()):

@@ -7,9 +7,10 @@ start or was added later, and whether the run was stopped or not.
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import batched
 from typing import NamedTuple
 
 import torch
@@ -70,7 +71,7 @@ class Worker:
             self._checkpoints(part),
             sheet.saved_at_the_end(),
         ):
-            for group in (rankings[start : start + together] for start in range(0, len(rankings), together)):
+            for group in batched(rankings, together):
                 self._complete(part, group, sheet)
                 advance(len(group))
         return Done(record if self.folder is None else None, sheet.judged, sheet.changed)
@@ -88,7 +89,7 @@ class Worker:
         on_gpu = part.problem.space.device.type == "cuda"
         return len(self.study.rankings) if on_gpu else self.runner.size // len(part.rows)
 
-    def _complete(self, part: Part, group: list[Ranking], sheet: "_Sheet") -> None:
+    def _complete(self, part: Part, group: Sequence[Ranking], sheet: "_Sheet") -> None:
         missing, contenders = self.study.missing(sheet.record), self.study.contenders
         # A method that is not built in may have changed, and only its scores can tell.
         needed = [one for one in group if missing[one] or not contenders[one[0]].built_in]

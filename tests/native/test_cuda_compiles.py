@@ -90,8 +90,7 @@ def test_the_build_has_machine_code_from_turing_on():
     assert "for sm_75, sm_80, sm_90" in _native.BUILD
 
 
-@pytest.mark.parametrize("version", [13, 14])
-def test_cupy_is_given_the_launch_by_value_on_the_callers_stream(monkeypatch, version):
+def test_cupy_is_given_the_launch_by_value_on_the_callers_stream(monkeypatch):
     events = []
 
     @contextmanager
@@ -100,10 +99,7 @@ def test_cupy_is_given_the_launch_by_value_on_the_callers_stream(monkeypatch, ve
         yield
 
     cuda = SimpleNamespace(Device=lambda index: entered("device", index), Stream=SimpleNamespace())
-    if version == 13:
-        cuda.ExternalStream = lambda handle: entered("stream", 0, handle)
-    else:
-        cuda.Stream.from_external = lambda stream: entered("stream", *stream.__cuda_stream__())
+    cuda.Stream.from_external = lambda stream: entered("stream", *stream.__cuda_stream__())
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
     launch = np.ones((), _native.LAUNCH)
     nvrtc.launch(lambda *call: events.append(call), launch, Grid(66, 256, 33), 1, 1234)

@@ -3,7 +3,7 @@
 import io
 import sys
 import warnings
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 # Pillow has no colour image of more than 8 bits, so a 16-bit one is a tensor (C, H, W) in [0, 1].
-Picture: TypeAlias = "Image | Tensor"
+type Picture = Image | Tensor
 
 MOST_PIXELS = 150_000_000
 # Resizing the short side multiplies the long one, so a sliver can take more memory than any photo.

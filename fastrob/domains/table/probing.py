@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import batched
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,10 +38,8 @@ class Probe:
 
     def outputs(self, trials: Mapping[Hashable, Sequence[Any]]) -> dict[Hashable, Floats | None]:
         """(1 + values, outputs) for the row itself and each value, or None for a column that is refused."""
-        names = list(trials)
         found: dict[Hashable, Floats | None] = {}
-        for start in range(0, len(names), _COLUMNS_AT_ONCE):
-            some = {name: trials[name] for name in names[start : start + _COLUMNS_AT_ONCE]}
+        for some in map(dict, batched(trials.items(), _COLUMNS_AT_ONCE)):
             found |= self._together(some) or {
                 name: (self._together({name: values}) or {}).get(name) for name, values in some.items()
             }

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from itertools import batched, islice
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from fastrob.solver.journal import State
 from fastrob.solver.problem import Problem
 from fastrob.solver.verification import CLEAR_SHARE
 
-T = TypeVar("T")
 Switch = tuple[int, int]  # a word's place in the text, and the number of its replacement
 Edit = tuple[Switch, ...]  # in the order of the places
 Places = frozenset[int]
@@ -71,7 +70,7 @@ def without(edit: Edit, *places: int) -> Edit:
     return tuple(switch for switch in edit if switch[0] not in places)
 
 
-def remembered(kept: dict[int, T], row: int, make: Callable[[], T]) -> T:
+def remembered[T](kept: dict[int, T], row: int, make: Callable[[], T]) -> T:
     """What is kept for an input, made on first use. The one unused for longest makes room."""
     kept[row] = kept.pop(row) if row in kept else make()
     if len(kept) > REMEMBERED_INPUTS:
@@ -123,8 +122,7 @@ class Sentences:
         """inf where the model's output is not finite."""
         wanted, known = dict.fromkeys(edits), self._known.margins
         new = [edit for edit in wanted if edit not in known]
-        chunk = self._problem.model.chunk
-        for some in (new[start : start + chunk] for start in range(0, len(new), chunk)):
+        for some in batched(new, self._problem.model.chunk):
             margins = self._problem.goal.decisive(self._logits(some), self._source.expand(len(some)))[0]
             margins = margins.double() + CLEAR_SHARE * self.clearance
             known.update(zip(some, margins.nan_to_num(math.inf, math.inf).tolist(), strict=True))
