@@ -105,9 +105,8 @@ class Outputs:
         far = lower.lerp(upper, shares).where(space.movable, x)
         logits = torch.cat([problem.logits(x.lerp(far, step), space.everyone) for step in _STEPS], 1)
         rows = logits.cpu().double().nan_to_num(0, 0, 0).numpy()
-        direction = np.random.RandomState(0).standard_normal(
-            rows.shape[1]
-        )  # NumPy never changes this stream.
+        # NumPy never changes this stream.
+        direction = np.random.RandomState(0).standard_normal(int(rows.shape[1]))
         processor = device_name(model.device), torch.backends.cpu.get_cpu_capability()
         machine = digest(processor, str(torch.__version__), torch.get_num_threads(), model.chunk)
         return cls(np.stack([np.linalg.norm(rows, axis=1), rows @ direction], 1), machine, model.rounding)

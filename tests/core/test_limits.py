@@ -11,6 +11,7 @@ from torch import nn
 
 import fastrob as fr
 from fastrob.solver import open_problem
+from tests import torchscript
 from tests.core.core_cases import NORMS, _least_norm, linear, mlp, seeded
 
 
@@ -83,7 +84,7 @@ def test_labels_are_exact_on_a_linear_model(norm, device):
         lambda net: lambda x: 1 / (1 + (-net(x)).exp()),
         lambda net: lambda x: (net(x).sigmoid() + net(x).sigmoid()) / 2,
         lambda net: lambda x: net(x).sigmoid().view(-1, 2, 2),
-        lambda net: torch.jit.script(nn.Sequential(net, nn.Sigmoid())),
+        lambda net: torchscript.script(nn.Sequential(net, nn.Sigmoid())),
     ],
 )
 def test_every_form_of_labels_has_a_threshold_in_probabilities(form):
@@ -206,7 +207,7 @@ def test_a_config_says_that_labels_are_separate():
     [
         lambda net: nn.Sequential(net, nn.Sigmoid()),
         lambda net: lambda x: (net(x).sigmoid() + net(x).sigmoid_()) / 2,
-        lambda net: torch.jit.script(nn.Sequential(net, nn.Sigmoid())),
+        lambda net: torchscript.script(nn.Sequential(net, nn.Sigmoid())),
         lambda net: configured("regression"),
     ],
 )

@@ -9,6 +9,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import fastrob as fr
+from tests import torchscript
 from tests.guards.guard_kit import (
     CALLS,
     QUICK,
@@ -58,10 +59,10 @@ def exported(net, rows, dynamic=False):
 
 
 SAME_FUNCTION = {
-    "script": torch.jit.script,
-    "script in train mode": lambda net: torch.jit.script(net.train()),
-    "trace": lambda net: torch.jit.trace(net, inputs(1)),
-    "frozen": lambda net: torch.jit.freeze(torch.jit.script(net)),
+    "script": torchscript.script,
+    "script in train mode": lambda net: torchscript.script(net.train()),
+    "trace": lambda net: torchscript.trace(net, inputs(1)),
+    "frozen": lambda net: torchscript.freeze(torchscript.script(net)),
     "fx": torch.fx.symbolic_trace,
     "export": lambda net: exported(net, 2, dynamic=True),
     "export at one row": lambda net: exported(net, 1),
@@ -111,12 +112,12 @@ def test_an_ending_is_skipped_in_an_export_and_undone_in_a_script_until_it_satur
             fr.Classifier(model, bounds=None, threshold=0.5 if classes == 1 else None), x
         ).epsilon
 
-    close(epsilon(torch.jit.script(nn.Sequential(net, ending))), exact)
+    close(epsilon(torchscript.script(nn.Sequential(net, ending))), exact)
     for weight in net.parameters():
         weight.data *= 1000
     close(epsilon(exported(nn.Sequential(net, ending), 2, dynamic=True)), exact)
     with pytest.raises(ValueError, match="round to 0 or 1.*return logits"):
-        epsilon(torch.jit.script(nn.Sequential(net, ending)))
+        epsilon(torchscript.script(nn.Sequential(net, ending)))
 
 
 @every_call

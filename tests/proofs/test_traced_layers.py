@@ -11,6 +11,7 @@ from fastrob.proofs import network, relaxation, rules
 from fastrob.proofs.affine import Source
 from fastrob.proofs.region import Region
 from fastrob.proofs.tracing import traced
+from tests import torchscript
 from tests.proofs.proof_cases import NORMS, built, is_ever_proved, uniform
 
 SHAPE = (1, 2, 5, 6)
@@ -150,7 +151,7 @@ def test_what_cannot_be_followed_is_named_and_gets_no_bound(model, named):
 
 def test_an_unseen_operation_is_refused_however_small_its_effect():
     with warnings.catch_warnings(action="ignore"):
-        curve = torch.jit.script(nn.Tanh())
+        curve = torchscript.script(nn.Tanh())
     with pytest.raises(ValueError, match="TorchScript"):
         fr.robustness(
             fr.Classifier(lambda x: x + 1e-9 * curve(x), bounds=(0, 1)), uniform(1, 4), certify=True

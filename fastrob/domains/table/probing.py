@@ -92,7 +92,7 @@ def codes(probe: Probe, names: Sequence[Hashable]) -> set[Hashable]:
     known = {
         name: values
         for name, values in known.items()
-        if 1 < len(values) <= min(MOST_CATEGORIES, len(probe.train) - (values % 1 != 0).any())
+        if 1 < len(values) <= min(MOST_CATEGORIES, len(probe.train) - bool((values % 1 != 0).any()))
     }
 
     def outputs(trials: Mapping[Hashable, Floats]) -> dict[Hashable, Floats | None]:
