@@ -231,7 +231,8 @@ def test_the_judge_spends_most_on_the_ranking_that_blocks_flips_and_matches_a_se
         curve = fr.evaluate(classifier, x, explanation, "sufficiency")
         masks = explanation.ranks().flatten(1)[:, None] >= curve.counts[..., None]
         each = fr.robustness(classifier, x, masks.view(2, 9, 1, 28, 28), solver=fr.Search(3)).epsilon
-        assert curve.values.sum() <= 1.02 * each.minimum(curve.cap[:, None]).sum()
+        # Point by point: either search can miss a rare basin at the last, which would dominate a sum.
+        assert (curve.values / each.minimum(curve.cap[:, None])).mean() <= 1.02
         spent.append(curve.gradients.float().mean())
     assert spent[0] < 700 and spent[1] > 2 * spent[0]
 
