@@ -93,7 +93,7 @@ def test_a_linear_regression_has_its_closed_form(norm, dual):
 
 
 def test_a_threshold_is_on_the_probability_and_slopes_are_measured():
-    model = LogisticRegression(C=1e-3).fit(NUMBERS.to_numpy(), (NUMBERS @ WEIGHTS)[0] > 0)
+    model = LogisticRegression(alpha=1e3).fit(NUMBERS.to_numpy(), (NUMBERS @ WEIGHTS)[0] > 0)
     rows, slopes = NUMBERS.to_numpy()[:4], model.coef_[0] * NUMBERS.std(ddof=0).to_numpy()
     classifier = fr.tabular_classifier(model, NUMBERS.to_numpy(), threshold=0.48)
     expected = abs(model.decision_function(rows) - math.log(0.48 / 0.52)) / np.linalg.norm(slopes)
@@ -109,7 +109,7 @@ def test_a_threshold_is_on_the_probability_and_slopes_are_measured():
         SVC(decision_function_shape="ovo"),
         VotingClassifier([(str(depth), DecisionTreeClassifier(max_depth=depth)) for depth in (2, 4)]),
         GridSearchCV(
-            piped(LogisticRegression(solver="newton-cholesky")), {"logisticregression__C": [1]}, cv=2
+            piped(LogisticRegression(solver="newton-cholesky")), {"logisticregression__alpha": [1]}, cv=2
         ),
     ],
 )
