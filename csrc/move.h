@@ -6,8 +6,9 @@
 
 namespace fastrob {
 
-// The share of the box's remaining fall that a move may always take. All of it would jump between corners.
+// The share of the box's remaining fall that a move may always take, and the most, which jumps between corners.
 constexpr float kLeastTrust = 0.3f;
+constexpr double kFullTrust = 0.99999;
 // Far past the boundary, the direction is still improved as if this share of the fall were to spare.
 constexpr float kSpare = 0.1f;
 // L-infinity: steps level off for gradients above the mean over this, towards a step along the sign.
@@ -129,13 +130,15 @@ FASTROB_FN Reach<T> find_push(Lane<T, Team>& lane, Path<P, T> path, T wanted, T 
 }
 
 // Moves the lane from a point with this `margin` towards the margin `aim`, and not beyond `ceiling` in norm.
-// A `rate` of 1 or more solves the linearised problem exactly.
+// It takes at most `most_trust` of the box's remaining fall, but a `rate` of 1 or more solves the linearised
+// problem exactly.
 template <int P, class T, class Team>
-FASTROB_FN void move(Lane<T, Team>& lane, const Survey<T>& here, T margin, T aim, T rate, T density, T ceiling) {
+FASTROB_FN void move(Lane<T, Team>& lane, const Survey<T>& here, T margin, T aim, T rate, T density, T ceiling,
+                     T most_trust) {
   const Policy& policy = *lane.launch.policy;
   auto& row = lane.row;
   const bool exact = rate >= 1, at_origin = here.norm == 0;
-  const T trust = exact ? T(0.99999) : clip(2 * rate, T(kLeastTrust), T(policy.trust));
+  const T trust = exact ? T(kFullTrust) : clip(2 * rate, T(kLeastTrust), most_trust);
   const T asked = lesser(margin - aim, trust * here.reserve);
   const T needed = here.fall + asked;
   const T wanted = exact || here.fall <= 0 ? needed : greater(needed, (1 - kSpare) * here.fall);

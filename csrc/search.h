@@ -14,6 +14,8 @@ constexpr float kSameOptimum = 0.02f;
 constexpr float kNearlyFlipped = 0.15f;
 // A row with no witness may spend this many times its gradients.
 constexpr float kPersistence = 2;
+// A stranded row gives up a restart whose margin is this many times what the box can still supply.
+constexpr float kStrandedHopeless = 1.5f;
 // A late descent is at most this many times as long as an early one.
 constexpr float kMostStretch = 6;
 // Restarts from far away that a margin must stay linear through, and the rivals that other restarts take in turn.
@@ -36,6 +38,8 @@ struct Search {
     const auto& row = lane.row;
     return row.estimate < out_of_reach() && row.incumbent_margin <= kNearlyFlipped * row.gap ? row.estimate : row.best;
   }
+  // A whole round has come near no flip. Any that remain lie far out, where jumps between corners find them sooner.
+  FASTROB_FN bool stranded() const { return bound() >= huge<T>() && lane.row.gradients > policy().round; }
   FASTROB_FN int steps() const { return int(descent().steps * clip(lane.row.stretch, T(1), T(kMostStretch))); }
 
   FASTROB_FN void begin() {
@@ -229,7 +233,8 @@ struct Search {
     if (row.kind != kRestart || row.budget <= 0) return true;
     // A restart is given up once it is too far behind, or has slowed too much to catch up.
     const T hope = row.forecast - policy().patience * row.stretch * magnitude(row.forecast - last);
-    if (row.step > 2 && (margin > policy().hopeless * here.reserve || hope > bound() * T(0.99))) return false;
+    const T hopeless = stranded() ? kStrandedHopeless : policy().hopeless;
+    if (row.step > 2 && (margin > hopeless * here.reserve || hope > bound() * T(0.99))) return false;
     return row.forecast <= bound() * (1 + policy().slack * row.stretch / (row.step - 1));
   }
 
@@ -261,7 +266,8 @@ struct Search {
     if (row.kind == kFinish) beyond = magnitude(margin) * T(row.step) / 3;
     const T density = here.linear ? 0 : now.density * greater(1 - 2 * progress, 0.f);
     const T ceiling = here.linear ? huge<T>() : bound() * policy().ceiling;
-    move<P>(lane, here, margin, -T(1.5) * row.clearance - beyond, rate, density, ceiling);
+    const T trust = stranded() ? T(kFullTrust) : T(policy().trust);
+    move<P>(lane, here, margin, -T(1.5) * row.clearance - beyond, rate, density, ceiling, trust);
   }
 
   // With no slope to go by, a flipped point draws back.
