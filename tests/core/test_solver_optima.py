@@ -1,11 +1,14 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from core_cases import NORMS, linear, linear_optimum, mlp, seeded
 
 import fastrob as fr
 from benchmarks.exact import optimum
+from fastrob.demo import assets
+from fastrob.solver import Jobs, open_problem, solver_for
 
 
 def case(device, rows=10, n=40, share=0.5, seed=0):
@@ -209,3 +212,20 @@ def test_a_rough_network_on_a_large_image_is_solved_as_well_as_by_a_long_search(
     )
     found, long = (fr.robustness(classifier, x, norm=norm, solver=fr.Search(effort)) for effort in (1, 6))
     assert found.gradients.max() <= 100 and (found.epsilon <= 1.03 * long.epsilon).all()
+
+
+def test_stranded_searches_find_a_flip_far_out_in_the_box():
+    """The mask is what Greedy-AS leaves of this digit. About 10 of these searches flip it, and hardly any
+    that keep to careful steps."""
+    bits = bytes.fromhex(
+        "ffffffffffffffffffffffffffffffff9fffff037ff0e061fe03703fe02023fe00007fe00203fe000cebc010cfbc0103af"
+        "c007307c00f3afe00e5b7e000cb6f000e01f001c03fcc003ffc1083fff0007ff08c47ff01100ff87fabfffffffffffffff"
+    )
+    mask = torch.from_numpy(np.unpackbits(np.frombuffer(bits, np.uint8))).bool()
+    network, x, each = assets.network(), assets.digits(10)[0][3:4], torch.arange(64)
+    with open_problem(fr.Classifier(network, bounds=(0, 1)), x) as problem:
+        jobs = Jobs(0 * each, lambda ids: mask.expand(len(ids), -1), 1 + 343 * each, torch.full((64,), 4.0))
+        found = torch.cat([one.witness[one.epsilon.isfinite()] for one in solver_for(problem).solve(jobs)])
+    assert len(found) >= 3
+    assert (found == x.flatten())[:, ~mask].all()
+    assert (network(found.view(-1, 1, 28, 28)).argmax(1) != network(x).argmax(1)).all()
