@@ -187,5 +187,7 @@ def build_harness(folder, sanitizers, *flags, emulate=False):
     if emulate:
         subprocess.run([*plain, "-O2", "-c", HERE / "emulator.cpp", "-o", folder / "emulator.o"], check=True)
         flags = [*flags, "-DEMULATE", folder / "emulator.o"]
+    # Forced inlining makes the sanitizers instrument each function many times over, which takes minutes.
+    flags = [*flags, "-Dalways_inline=", "-Dflatten="]
     subprocess.run([*checked, "-g1", f"-I{CSRC}", HERE / "harness.cpp", *flags], check=True)
     return program
