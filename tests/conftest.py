@@ -27,8 +27,10 @@ sys.path.append(str(ROOT))
 
 
 @pytest.fixture
-def gpu():
+def gpu(request):
     """cuda:0, which is simulated where there is no GPU."""
+    if request.node.get_closest_marker("long") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
     pytest.importorskip("cuda.bindings")
     from tests.simulator import simulated_cuda
 

@@ -224,6 +224,7 @@ def test_a_wholly_frozen_input_is_refused_rather_than_given_a_perfect_score():
         fr.evaluate(fr.Classifier(linear(40, 3), bounds=(0, 1)), batch, scores)
 
 
+@pytest.mark.long
 def test_the_judge_spends_most_on_the_ranking_that_blocks_flips_and_matches_a_search_of_every_mask(device):
     classifier, x = fr.Classifier(assets.network().to(device), bounds=(0, 1)), assets.digits(2)[0].to(device)
     blocking, spent = fr.explain(classifier, x, criterion="sufficiency", budget=600), []

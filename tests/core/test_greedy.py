@@ -101,6 +101,7 @@ def test_an_explanation_does_not_depend_on_its_neighbours(criterion):
         assert alone.top(5)[0] == together.top(5)[row]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("criterion", "low", "high"), [("sufficiency", 1.3, math.inf), ("necessity", 0, 0.903)]
 )

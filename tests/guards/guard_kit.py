@@ -115,17 +115,24 @@ def _evaluate(criterion, **judge):
     return call
 
 
+def _one_element(clf, x, **options):
+    """Its search begins with forward passes along rays."""
+    free = (torch.arange(math.prod(SHAPE)) == 1).view(SHAPE)
+    return fr.robustness(clf, x, free, solver=QUICK, **options).epsilon.clamp(max=1)
+
+
 def _explain(method, **own):
     return lambda clf, x, **options: fr.explain(clf, x, method, **own, **options).scores
 
 
 CALLS = {
     "robustness": lambda clf, x, **options: fr.robustness(clf, x, solver=QUICK, **options).epsilon,
+    "one element": _one_element,
     **{name: _evaluate(name, solver=QUICK) for name in ("necessity", "sufficiency")},
     **{name: _evaluate(name) for name in ("insertion", "deletion")},
     "greedy-as": _explain("greedy-as", budget=100, rounds=2),
     "regression": _explain("greedy-as", estimator="regression", subsets=8, rounds=1),
-    "greedy": _explain("greedy", rounds=1),
+    "greedy": _explain("greedy", criterion="sufficiency", rounds=1),
     "grad": _explain("grad"),
     "ig": _explain("ig", samples=4),
     "eg": _explain("eg", samples=4, background=inputs(4, seed=9)),
