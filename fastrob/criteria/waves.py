@@ -9,8 +9,9 @@ from fastrob.solver import Problem
 
 # The first wave takes every third mask, and the second goes by its results.
 WAVES, _FIRST_WAVE_STRIDE = 2, 3
-# In each wave, the widest mask that has not flipped gets this many searches side by side.
-RETRIES = 3
+# In each wave, the widest mask that has not flipped gets searches side by side. More room hides more flips,
+# so their number grows from the first of these to the second as the free share nears a half.
+_FEWEST_RETRIES, RETRIES = 3, 6
 # A mask's effort is this multiple of this power of its curve's hardness, within these limits.
 _EFFORT, _POWER, _LEAST_EFFORT, _MOST_EFFORT = 0.07, 5.5, 1 / 3, 12
 # On a photo, a walk has stayed in its basin above the first of these cosines, and left it below the second.
@@ -50,7 +51,8 @@ class Waves:
         widest_failed = failed & (failed.cumsum(1) == failed.sum(1, keepdim=True))
         # A search with no flip goes on for twice its effort.
         effort = effort.minimum((each / 2).ceil()).where(failed, effort)
-        retried = (each / 2).clamp(min=1)[..., None].expand(*effort.shape, RETRIES)
+        retries = (2 * RETRIES * cells.share[..., None]).clamp(min=_FEWEST_RETRIES)
+        retried = (each / 2).clamp(min=1)[..., None] * (torch.arange(RETRIES, device=each.device) < retries)
         return retried.where(widest_failed[..., None], pad(effort[..., None], (0, RETRIES - 1)))
 
     def _each(self) -> Tensor:
