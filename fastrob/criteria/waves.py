@@ -16,6 +16,8 @@ _FEWEST_RETRIES, RETRIES = 3, 6
 _EFFORT, _POWER, _LEAST_EFFORT, _MOST_EFFORT = 0.07, 5.5, 1 / 3, 12
 # On a photo, a walk has stayed in its basin above the first of these cosines, and left it below the second.
 _STAYED, _LEFT = 0.9, 0.75
+# The narrowest mask of a photo gets the square of its drift, which counts up to this.
+_FARTHEST_DRIFT = 2
 # A share of a search is rounded up to a whole one from this much, in each wave.
 _ROUNDED_UP = (0.01, 0.7)
 # An easy curve is searched on while it gains this share.
@@ -45,8 +47,8 @@ class Waves:
         in_wave = cells.distinct & ((cells.place % _FIRST_WAVE_STRIDE == 0) == (wave == 0))
         paid = ((each * in_wave).cumsum(1) + 1 - _ROUNDED_UP[wave]).floor()
         effort = paid.diff(dim=1, prepend=0 * paid[:, :1])
-        if wave == 0:  # The narrowest mask is the least like no mask at all, so it always gets a short look.
-            effort[:, 0].clamp_(min=_LEAST_EFFORT)
+        if wave == 0:
+            effort[:, 0].clamp_(min=self._narrowest())
         failed = cells.epsilon[cells.grid].isinf() & cells.distinct
         widest_failed = failed & (failed.cumsum(1) == failed.sum(1, keepdim=True))
         # A search with no flip goes on for twice its effort.
@@ -54,6 +56,12 @@ class Waves:
         retries = (2 * RETRIES * cells.share[..., None]).clamp(min=_FEWEST_RETRIES)
         retried = (each / 2).clamp(min=1)[..., None] * (torch.arange(RETRIES, device=each.device) < retries)
         return retried.where(widest_failed[..., None], pad(effort[..., None], (0, RETRIES - 1)))
+
+    def _narrowest(self) -> Tensor | float:
+        """That mask is the least like no mask at all, and what it finds serves the whole curve."""
+        if self._drift is None:
+            return _LEAST_EFFORT
+        return self._drift[:, 0].clamp(0, _FARTHEST_DRIFT).square().floor().clamp(min=_LEAST_EFFORT)
 
     def _each(self) -> Tensor:
         """(curves, 1 or G) the effort that each mask is due."""

@@ -290,6 +290,21 @@ def test_a_ranking_that_blocks_only_the_nearest_class_of_a_photo_is_not_flattere
     assert torch.allclose(curve.values[0], exact_norms(weights, weights[0].abs(), curve), rtol=0.02)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_photo_whose_walk_drifts_far_is_searched_until_an_unlikely_class_shows(seed):
+    """The first rival is the nearest, the second overtakes it in the narrowest mask, and the last is best."""
+    weights = torch.randn(10, 3 * 96 * 96, generator=seeded(seed), dtype=torch.float64)
+    place, gaps = torch.arange(weights.shape[1]), torch.linspace(1, 1.2, 10, dtype=torch.float64)
+    top = place < len(place) // 20
+    weights[1] += top * (3 * weights[1] + weights[0])
+    weights[0] *= torch.where(top, 0.05, 3)
+    weights[-1] *= 200 * top
+    gaps[-1] = 30
+    classifier, x = photo_sized(lambda x: torch.cat([0 * x[:, :1], (x @ weights.T - gaps).asinh()], 1))
+    curve = fr.evaluate(classifier, x, -place.view_as(x), "necessity")
+    assert torch.allclose(curve.values[0], exact_norms(weights / gaps[:, None], -place, curve), rtol=0.01)
+
+
 @pytest.mark.parametrize("bend", [-0.1, 0.1])
 def test_a_photo_whose_boundary_curves_is_not_left_at_a_stretched_optimum(bend):
     """The boundary is w.x + bend |x|^2 = 1, so the optimum lies along the free part of w."""
